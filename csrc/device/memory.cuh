@@ -1,0 +1,45 @@
+// Loads and stores that threads perform themselves.
+#pragma once
+
+namespace ts {
+
+template <int Bytes> struct Vector;
+template <> struct Vector<1> { using Type = uchar; };
+template <> struct Vector<2> { using Type = ushort; };
+template <> struct Vector<4> { using Type = uint; };
+template <> struct Vector<8> { using Type = uint2; };
+template <> struct Vector<16> { using Type = uint4; };
+
+// One access of `Bytes` bytes. Both addresses are multiples of `Bytes`.
+template <int Bytes> TS_DEVICE void copy_vector(void* dst, const void* src) {
+  using Type = typename Vector<Bytes>::Type;
+  *static_cast<Type*>(dst) = *static_cast<const Type*>(src);
+}
+
+// Copies 16 aligned bytes from global to shared memory: the first `valid_bytes`, then zeros.
+TS_DEVICE void cp_async(void* dst, const void* src, int valid_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(dst)), "l"(src), "r"(valid_bytes)
+               : "memory");
+}
+
+// One arrival on `barrier`, once this thread's earlier cp_async copies have landed.
+TS_DEVICE void cp_async_arrive(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+TS_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A warp stores four 8x8 matrices of 16-bit values. Lanes 8j to 8j+7 give the rows of matrix j.
+TS_DEVICE void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m0),
+               "r"(m1), "r"(m2), "r"(m3)
+               : "memory");
+}
+
+// Orders this thread's shared-memory accesses before those of TMA and wgmma.
+TS_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+TS_DEVICE void atomic_add(float* address, float value) { atomicAdd(address, value); }
+TS_DEVICE void atomic_add(int* address, int value) { atomicAdd(address, value); }
+
+}  // namespace ts

@@ -1,0 +1,52 @@
+// Scalar types, under the names that TVM's printer uses. NVRTC ships no standard headers.
+#pragma once
+
+#define TS_DEVICE __device__ __forceinline__
+
+using uchar = unsigned char;
+using ushort = unsigned short;
+using uint = unsigned int;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+
+struct alignas(64) CUtensorMap {
+  uint64_t opaque[16];
+};
+
+// The 16-bit floats are storage only: arithmetic widens to float and rounds back.
+struct nv_bfloat16 {
+  ushort bits;
+  nv_bfloat16() = default;
+  TS_DEVICE explicit nv_bfloat16(float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  TS_DEVICE explicit operator float() const { return __uint_as_float(uint(bits) << 16); }
+};
+
+struct half {
+  ushort bits;
+  half() = default;
+  TS_DEVICE explicit half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  TS_DEVICE explicit operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+namespace ts {
+
+// Rounds two floats to T in one instruction; `low` lands in the low half.
+template <typename T> TS_DEVICE uint pack(float low, float high);
+
+template <> TS_DEVICE uint pack<nv_bfloat16>(float low, float high) {
+  uint pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <> TS_DEVICE uint pack<half>(float low, float high) {
+  uint pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace ts

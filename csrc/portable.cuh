@@ -1,0 +1,38 @@
+// Plain arithmetic that the GPU and the emulator share.
+#pragma once
+
+namespace ts {
+
+// A ring position counts through two laps, so that one integer holds both slot and phase.
+template <int Depth> TS_DEVICE int ring_slot(int position) { return position < Depth ? position : position - Depth; }
+template <int Depth> TS_DEVICE int ring_phase(int position) { return position >= Depth; }
+template <int Depth> TS_DEVICE int ring_next(int position) { return position == 2 * Depth - 1 ? 0 : position + 1; }
+template <int Depth> TS_DEVICE int ring_skip(int position, int spans) { return (uint(position) + spans) % (2 * Depth); }
+
+// Describes a shared tile to wgmma. `Swizzle` is its row width in bytes: 32, 64 or 128.
+template <int Swizzle, int LeadingBytes> TS_DEVICE uint64_t matrix_descriptor(const void* tile) {
+  constexpr uint64_t mode = Swizzle == 128 ? 1 : Swizzle == 64 ? 2 : 3;
+  constexpr uint64_t stride_bytes = 8 * Swizzle;
+  const uint low = (shared_address(tile) & 0x3ffff) >> 4 | uint(LeadingBytes >> 4) << 16;
+  return mode << 62 | (stride_bytes >> 4) << 32 | low;
+}
+
+// The address field cannot carry, so a 32-bit addition is enough.
+TS_DEVICE uint64_t advance(uint64_t descriptor, int bytes) {
+  return (descriptor & 0xffffffff00000000ull) | (uint(descriptor) + uint(bytes >> 4));
+}
+
+// Two 16-bit values in one register; `low` lands in the low half.
+template <typename T> TS_DEVICE uint join(T low, T high) { return uint(low.bits) | uint(high.bits) << 16; }
+
+template <typename T> TS_DEVICE void round_pair(T* pair, float low, float high) {
+  const uint packed = pack<T>(low, high);
+  pair[0].bits = ushort(packed);
+  pair[1].bits = ushort(packed >> 16);
+}
+
+// For operands that are known not to be negative: unsigned division takes fewer instructions.
+TS_DEVICE int quotient(int a, int b) { return uint(a) / uint(b); }
+TS_DEVICE int remainder(int a, int b) { return uint(a) % uint(b); }
+
+}  // namespace ts

@@ -1,0 +1,22 @@
+"""Element types, by the names that torch and TVM share."""
+
+BYTES = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+}
+HALF_FLOATS = ("float16", "bfloat16")
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype

@@ -1,0 +1,91 @@
+"""What the compiler hands to the runtime: CUDA text and how to launch it, as plain values."""
+
+from dataclasses import dataclass
+
+from torch_tilescale.lowering.records import record
+from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.sizes import Size
+
+ALIGNMENT = 16
+
+
+@record
+@dataclass(frozen=True)
+class TensorParam:
+    """A tensor that the caller passes. A name in `shape` or `strides` binds that size.
+
+    With `aligned`, the kernel relies on the address, and on every stride but the innermost,
+    being a multiple of ALIGNMENT bytes. The stride of a dimension of one element never matters.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    aligned: bool
+    written: bool
+
+
+@record
+@dataclass(frozen=True)
+class ScalarParam:
+    """A number that the caller passes."""
+
+    name: str
+    dtype: str
+
+
+@record
+@dataclass(frozen=True)
+class PointerArg:
+    tensor: str
+
+
+@record
+@dataclass(frozen=True)
+class ScalarArg:
+    """A ScalarParam, or a size bound by a tensor."""
+
+    name: str
+    dtype: str
+
+
+@record
+@dataclass(frozen=True)
+class TensorMapArg:
+    """A CUtensorMap over the whole tensor, by value. `box` is in torch's order, innermost last."""
+
+    tensor: str
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@record
+@dataclass(frozen=True)
+class SharedBlock:
+    name: str
+    offset: int
+    size: int
+
+
+@record
+@dataclass(frozen=True)
+class KernelSpec:
+    """One kernel. `params` are what a caller passes; `args` are what the CUDA function takes.
+
+    The grid, the block and the cluster are one-dimensional, and `blocks` is a multiple of
+    `cluster`. A kernel whose `schedule.grid.persistent` is set is right with any positive number
+    of clusters, so launch no more than the GPU holds at once.
+    """
+
+    name: str
+    source: str
+    arch: str
+    params: tuple[TensorParam | ScalarParam, ...]
+    args: tuple[PointerArg | ScalarArg | TensorMapArg, ...]
+    blocks: Size
+    threads: int
+    cluster: int
+    shared_bytes: int
+    shared: tuple[SharedBlock, ...]
+    schedule: WSSchedule

@@ -1,0 +1,1 @@
+"""Warp-specialization schedules as plain data. Nothing here imports TVM."""

@@ -1,0 +1,1 @@
+"""Operator families: their tile programs, tile sizes and custom ops."""

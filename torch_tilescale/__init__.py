@@ -1,0 +1,1 @@
+"""TileScale: a tile compiler and torch.compile backend for Hopper GPUs."""

@@ -1,0 +1,1 @@
+"""Builds, caches and launches kernels, on a GPU or on the emulator."""
