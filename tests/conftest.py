@@ -1,0 +1,36 @@
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+CACHE_VARIABLES = ("TILESCALE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def pytest_configure(config):
+    """Gives the run empty caches. The workers of pytest-xdist inherit them, and so share them."""
+    for variable in CACHE_VARIABLES:
+        if not os.environ.get(variable):
+            folder = os.environ[variable] = tempfile.mkdtemp(prefix="tilescale-tests-")
+            config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the emulator, and again on the GPU."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
