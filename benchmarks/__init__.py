@@ -1,0 +1,1 @@
+"""Measures TileScale beside its peers. Run `python -m benchmarks`."""

@@ -1,0 +1,96 @@
+"""Times contenders against each other on the current GPU."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+Contenders = dict[str, Callable[[], object]]
+
+# Several times a Hopper GPU's L2, which is 50 to 60 MB.
+FLUSH_BYTES = 256 << 20
+# No Hopper GPU's clock is faster, so a pause lasts at least as long as was asked.
+CYCLES_PER_SECOND = 2e9
+SHORTEST_PAUSE = 200e-6
+LONGEST_PAUSE = 0.25
+# Few enough that the driver's launch queue never fills, which would make the host wait.
+HOST_CALLS = 100
+
+
+def compare(contenders: Contenders, rounds: int) -> dict[str, float]:
+    """The median GPU time of one call of each contender, in microseconds, from a cold L2.
+
+    A contender must not wait for the GPU. Its first call, which may compile, is not timed.
+    """
+    pauses = {name: _warm_up(call) for name, call in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in _interleaved(list(contenders), rounds):
+        while (microseconds := _time_queued(contenders[name], pauses[name])) is None:
+            if pauses[name] >= LONGEST_PAUSE:
+                raise RuntimeError(
+                    f"{name} was still being queued after {pauses[name]:.2f} s. "
+                    "It probably waits for the GPU, so its GPU time cannot be measured."
+                )
+            pauses[name] *= 2
+        samples[name].append(microseconds)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def compare_host(contenders: Contenders, rounds: int) -> dict[str, float]:
+    """The median time that the host spends in one call of each contender, in microseconds."""
+    for call in contenders.values():
+        call()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in _interleaved(list(contenders), rounds):
+        call = contenders[name]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        samples[name].append((time.perf_counter() - start) / HOST_CALLS * 1e6)
+    torch.cuda.synchronize()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _interleaved(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """The card throttles on power, so each contender takes each place in the order in turn."""
+    for first in range(rounds):
+        for place in range(len(names)):
+            yield names[(first + place) % len(names)]
+
+
+def _warm_up(call: Callable[[], object]) -> float:
+    """Returns a pause, in seconds, that is long enough for the host to queue one call."""
+    call()
+    _flush_l2()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    queueing = time.perf_counter() - start
+    torch.cuda.synchronize()
+    return min(SHORTEST_PAUSE + 1.5 * queueing, LONGEST_PAUSE)
+
+
+def _time_queued(call: Callable[[], object], pause: float) -> float | None:
+    """One call's microseconds, or None if the GPU may have had to wait for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(pause * CYCLES_PER_SECOND))
+    _flush_l2()
+    start.record()
+    call()
+    end.record()
+    started_early = start.query()
+    end.synchronize()
+    return None if started_early else float(start.elapsed_time(end)) * 1e3
+
+
+def _flush_l2() -> None:
+    # A flush that wrote would leave dirty lines, for the timed call to write back.
+    _flush_buffer(torch.cuda.current_device()).sum()
+
+
+@functools.cache
+def _flush_buffer(device: int) -> torch.Tensor:
+    return torch.zeros(FLUSH_BYTES // 4, dtype=torch.float32, device=torch.device("cuda", device))
