@@ -1,0 +1,206 @@
+"""The disk cache: named files, found by a key.
+
+An entry is a folder. Its files are named after their contents, and a manifest lists them. Renaming
+the manifest into place publishes the entry, so a reader sees the old one or the new one, whole.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+FORMAT_VERSION = 1
+PACKAGE_FOLDER = Path(__file__).absolute().parent.parent
+CSRC_FOLDER = PACKAGE_FOLDER / "csrc"
+
+_MANIFEST = "manifest.json"
+_SOURCE_SUFFIXES = (".py", ".cuh", ".cu", ".h", ".hpp", ".c", ".cc", ".cpp", ".inc", ".S")
+
+_log = logging.getLogger(__name__)
+_unsaved: dict[Path, "Entry"] = {}
+_warned: set[Path] = set()
+
+
+class Entry:
+    """The files of one entry, already read and checked."""
+
+    def __init__(self, folder: Path | None, files: Mapping[str, bytes]) -> None:
+        self._folder = folder
+        self._files = dict(files)
+
+    def read(self, name: str) -> bytes:
+        return self._files[name]
+
+    def path(self, name: str) -> Path:
+        """A file that holds `read(name)`: a temporary one, if the cache has none."""
+        data = self._files[name]
+        file_name = _file_name(name, _digest(data))
+        if self._folder is not None and (self._folder / file_name).exists():
+            return self._folder / file_name
+        spare = Path(_spare_folder(os.getpid()).name, file_name)
+        if not spare.exists():
+            _write(spare, data)
+        return spare
+
+
+def cache_folder() -> Path:
+    """Where entries of this format live."""
+    chosen = os.environ.get("TILESCALE_CACHE_DIR") or platformdirs.user_cache_dir("tilescale")
+    return Path(chosen).expanduser().absolute() / f"v{FORMAT_VERSION}"
+
+
+def cached(kind: str, key: Sequence[str], build: Callable[[], Mapping[str, bytes]]) -> Entry:
+    """The entry for `key`. If it is missing or damaged, one caller builds it while others wait."""
+    folder = _entry_folder(kind, key)
+    if entry := _find(folder):
+        return entry
+    with _locked(folder) as writable:
+        return _find(folder) or _save(folder, build(), writable)
+
+
+def lookup(kind: str, key: Sequence[str]) -> Entry | None:
+    """The entry for `key`, or None if it is missing or damaged."""
+    return _find(_entry_folder(kind, key))
+
+
+def store(kind: str, key: Sequence[str], files: Mapping[str, bytes]) -> Entry:
+    """Make `files` the entry for `key`, in place of any other."""
+    folder = _entry_folder(kind, key)
+    with _locked(folder) as writable:
+        return _save(folder, files, writable)
+
+
+@functools.cache
+def package_hash() -> str:
+    """Changes with any source file of the package, csrc included."""
+    return _hash_sources(PACKAGE_FOLDER)
+
+
+@functools.cache
+def csrc_hash() -> str:
+    """Changes with any source file in csrc."""
+    return _hash_sources(CSRC_FOLDER)
+
+
+def _hash_sources(top: Path) -> str:
+    sources = [
+        Path(folder, name)
+        for folder, _, names in os.walk(top, followlinks=True)
+        for name in names
+        if name.endswith(_SOURCE_SUFFIXES) and not name.startswith(".")
+    ]
+    return _digest_json({str(p.relative_to(top)): _digest(p.read_bytes()) for p in sources})
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _digest_json(value: object) -> str:
+    return _digest(json.dumps(value, sort_keys=True).encode())
+
+
+def _file_name(name: str, digest: str) -> str:
+    return f"{digest[:16]}-{name}"
+
+
+def _entry_folder(kind: str, key: Sequence[str]) -> Path:
+    return cache_folder() / kind / _digest_json(list(key))[:40]
+
+
+def _check_private(root: Path) -> None:
+    # Entries hold code that this process will run, so nobody else may be able to plant one.
+    status = root.stat()
+    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("other users can write to it")
+
+
+def _find(folder: Path) -> Entry | None:
+    if folder in _unsaved:
+        return _unsaved[folder]
+    try:
+        _check_private(folder.parent.parent)
+        text = (folder / _MANIFEST).read_bytes()
+        digests = json.loads(text)["files"]
+        if text != _manifest(folder, digests):
+            return None
+        files = {name: (folder / _file_name(name, d)).read_bytes() for name, d in digests.items()}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    intact = all(_digest(files[name]) == digest for name, digest in digests.items())
+    return Entry(folder, files) if intact else None
+
+
+def _manifest(folder: Path, digests: Mapping[str, str]) -> bytes:
+    checksum = _digest_json([folder.name, digests])
+    return json.dumps({"files": digests, "checksum": checksum}, sort_keys=True).encode()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Hold the entry's lock. Gives False, with no lock, where the cache cannot be written."""
+    root = folder.parent.parent
+    with contextlib.ExitStack() as stack:
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _check_private(root)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / "lock", mode=0o600))
+            writable = True
+        except (OSError, NotImplementedError) as error:  # The latter: a file system with no locks.
+            _warn_unusable(root, error)
+            writable = False
+        yield writable
+
+
+def _save(folder: Path, files: Mapping[str, bytes], writable: bool) -> Entry:
+    if writable:
+        digests = {name: _digest(data) for name, data in files.items()}
+        try:
+            # Files of a replaced entry stay: another process may hold their paths.
+            for name, data in files.items():
+                _write(folder / _file_name(name, digests[name]), data)
+            _write(folder / _MANIFEST, _manifest(folder, digests))
+        except OSError as error:
+            _warn_unusable(folder.parent.parent, error)
+        else:
+            _unsaved.pop(folder, None)
+            return Entry(folder, files)
+    entry = _unsaved[folder] = Entry(None, files)
+    return entry
+
+
+def _write(path: Path, data: bytes) -> None:
+    handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except BaseException:
+        Path(partial).unlink(missing_ok=True)
+        raise
+
+
+@functools.cache
+def _spare_folder(process: int) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=f"tilescale-{process}-")
+
+
+def _warn_unusable(root: Path, error: Exception) -> None:
+    if root not in _warned:
+        _warned.add(root)
+        _log.warning(
+            "TileScale cannot use its cache at %s (%s), so each process will build its kernels "
+            "again. Set TILESCALE_CACHE_DIR to a writable folder of your own.",
+            root,
+            error,
+        )
