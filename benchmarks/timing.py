@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -14,7 +15,8 @@ FLUSH_BYTES = 256 << 20
 # No Hopper GPU's clock is faster, so a pause lasts at least as long as was asked.
 CYCLES_PER_SECOND = 2e9
 SHORTEST_PAUSE = 200e-6
-LONGEST_PAUSE = 0.25
+LONGEST_PAUSE = 0.1
+ATTEMPTS = 4
 # Few enough that the driver's launch queue never fills, which would make the host wait.
 HOST_CALLS = 100
 
@@ -22,18 +24,19 @@ HOST_CALLS = 100
 def compare(contenders: Contenders, rounds: int) -> dict[str, float]:
     """The median GPU time of one call of each contender, in microseconds, from a cold L2.
 
-    A contender must not wait for the GPU. Its first call, which may compile, is not timed.
+    A contender's first call, which may compile, is not timed.
     """
     pauses = {name: _warm_up(call) for name, call in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    waits_for_gpu = set()
     for name in _interleaved(list(contenders), rounds):
-        while (microseconds := _time_queued(contenders[name], pauses[name])) is None:
-            if pauses[name] >= LONGEST_PAUSE:
-                raise RuntimeError(
-                    f"{name} was still being queued after {pauses[name]:.2f} s. "
-                    "It probably waits for the GPU, so its GPU time cannot be measured."
-                )
-            pauses[name] *= 2
+        for attempt in range(ATTEMPTS):
+            microseconds, queued = _time_call(contenders[name], pauses[name] * 2**attempt)
+            if queued or name in waits_for_gpu:
+                break
+        else:
+            waits_for_gpu.add(name)
+            warnings.warn(f"{name} waits for the GPU: its time includes the host's.", stacklevel=2)
         samples[name].append(microseconds)
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -73,17 +76,17 @@ def _warm_up(call: Callable[[], object]) -> float:
     return min(SHORTEST_PAUSE + 1.5 * queueing, LONGEST_PAUSE)
 
 
-def _time_queued(call: Callable[[], object], pause: float) -> float | None:
-    """One call's microseconds, or None if the GPU may have had to wait for the host."""
+def _time_call(call: Callable[[], object], pause: float) -> tuple[float, bool]:
+    """One call's microseconds, and whether all of it was queued before the GPU reached it."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(int(pause * CYCLES_PER_SECOND))
     _flush_l2()
     start.record()
     call()
     end.record()
-    started_early = start.query()
+    queued = not start.query()
     end.synchronize()
-    return None if started_early else float(start.elapsed_time(end)) * 1e3
+    return start.elapsed_time(end) * 1e3, queued
 
 
 def _flush_l2() -> None:
