@@ -1,0 +1,168 @@
+"""The CUDA driver calls that happen once for a GPU, a kernel or a layout."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.runtime.binding import SCRATCH_BYTES
+from torch_tilescale.runtime.errors import DeviceError
+from torch_tilescale.runtime.nvrtc import cached_cubin
+from torch_tilescale.runtime.tensor_map import TensorMap
+
+TENSOR_MAP_BYTES = 128
+
+_HOPPER = (9, 0)
+_SCRATCH_SOURCE = f"__device__ __align__(128) unsigned char scratch[{SCRATCH_BYTES}];"
+
+# The type decides what a reducing copy adds. Plain copies need only its width.
+_MAP_TYPES = {"float16", "bfloat16", "float32", "float64", "int32", "int64"}
+_SWIZZLES = {
+    0: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+
+
+def failure(what: str, status: Any) -> DeviceError:
+    return DeviceError(f"{what} failed with {status.name}.")
+
+
+def call(function: Any, *args: object) -> Any:
+    """The result of a driver function, which gives a status first and never raises for it."""
+    status, *results = function(*args)
+    if status:
+        raise failure(function.__name__, status)
+    return results[0] if results else None
+
+
+@dataclass(frozen=True, eq=False)
+class Gpu:
+    index: int
+    context: Any  # The primary one, which torch uses too.
+    multiprocessors: int
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call(cuda.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            call(cuda.cuCtxPopCurrent)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Loading allocates, which a stream capture would otherwise forbid in every thread."""
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current():
+            mode = call(cuda.cuThreadExchangeStreamCaptureMode, relaxed)
+            try:
+                yield
+            finally:
+                call(cuda.cuThreadExchangeStreamCaptureMode, mode)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel, loaded on one GPU. `resident_blocks` of it fit there at once."""
+
+    gpu: Gpu
+    name: str
+    handle: Any
+    threads: int
+    cluster: int
+    shared_bytes: int
+    resident_blocks: int
+
+
+@functools.cache
+def open_gpu(index: int) -> Gpu:
+    """The GPU that torch calls `cuda:index`. Raises DeviceError unless it is a Hopper."""
+    call(cuda.cuInit, 0)
+    device = call(cuda.cuDeviceGet, index)
+
+    def attribute(name: str) -> int:
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cuda.cuDeviceGetAttribute, which, device))
+
+    major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+    if (major, minor) != _HOPPER:
+        raise DeviceError(
+            f"cuda:{index} is an sm_{major}{minor} GPU; TileScale's kernels need a Hopper GPU "
+            "(sm_90), such as an H100 or H200."
+        )
+    context = call(cuda.cuDevicePrimaryCtxRetain, device)
+    return Gpu(index, context, attribute("MULTIPROCESSOR_COUNT"))
+
+
+@functools.cache  # Never unloaded: a CUDA graph may replay the kernel at any later time.
+def load_function(
+    gpu: Gpu, cubin: bytes, name: str, threads: int, cluster: int, shared_bytes: int
+) -> Function:
+    with gpu.loading():
+        handle = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), name.encode())
+        shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(cuda.cuFuncSetAttribute, handle, shared_limit, shared_bytes)
+        if cluster > 1:
+            config = launch_config(cluster * gpu.multiprocessors, threads, cluster, shared_bytes, 0)
+            resident = cluster * call(cuda.cuOccupancyMaxActiveClusters, handle, config)
+        else:
+            occupancy = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            resident = gpu.multiprocessors * call(occupancy, handle, threads, shared_bytes)
+    if not resident:
+        raise DeviceError(
+            f"{name} does not fit on cuda:{gpu.index}: it needs clusters of {cluster} blocks, "
+            f"each with {threads} threads and {shared_bytes} bytes of shared memory."
+        )
+    return Function(gpu, name, handle, threads, cluster, shared_bytes, resident)
+
+
+@functools.cache
+def scratch_address(gpu: Gpu) -> int:
+    """SCRATCH_BYTES of zeros. A module's variable, since that needs no stream to clear it."""
+    cubin = cached_cubin(_SCRATCH_SOURCE, "sm_90a").binary
+    with gpu.loading():
+        return int(call(cuda.cuModuleGetGlobal, call(cuda.cuModuleLoadData, cubin), b"scratch"))
+
+
+def launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, stream: int) -> Any:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = cuda.CUstream(stream)
+    if cluster > 1:
+        attribute = cuda.CUlaunchAttribute()
+        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = cluster, 1, 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+def encode(tensor_map: TensorMap) -> bytes:
+    """The bytes of a CUtensorMap. The driver wants a current context for this."""
+    width = BYTES[tensor_map.dtype]
+    element = tensor_map.dtype.upper() if tensor_map.dtype in _MAP_TYPES else f"UINT{8 * width}"
+    encoded = call(
+        cuda.cuTensorMapEncodeTiled,
+        getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        len(tensor_map.shape),
+        tensor_map.address,
+        [cuda.cuuint64_t(size) for size in reversed(tensor_map.shape)],
+        # A map of rank 1 has no strides, but the array must still exist.
+        [cuda.cuuint64_t(stride * width) for stride in tensor_map.strides[-2::-1] or (0,)],
+        [cuda.cuuint32_t(size) for size in reversed(tensor_map.box)],
+        [cuda.cuuint32_t(1)] * len(tensor_map.shape),
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        _SWIZZLES[tensor_map.swizzle_bytes],
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

@@ -1,0 +1,181 @@
+"""A compiled kernel that can be called with tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+
+from torch_tilescale import _torch_private
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
+from torch_tilescale.runtime.binding import Binding, Layout, bind, sizing_scalars
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.nvrtc import Cubin, cached_cubin
+from torch_tilescale.runtime.scalars import from_bits, to_bits
+
+if TYPE_CHECKING:
+    from torch_tilescale.runtime.emulator import EmulatedKernel
+
+MAX_PLANS = 1024
+
+# Takes one word for each parameter: a tensor's address, or a number's bits. It checks nothing.
+Launch: TypeAlias = Callable[[tuple[int, ...]], None]
+
+
+class Executable:
+    """Runs a kernel on the GPU that holds its tensors, or for CPU tensors, on the emulator."""
+
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
+        self._sizing_scalars = sizing_scalars(spec)
+        self._written = [
+            index
+            for index, param in enumerate(spec.params)
+            if isinstance(param, TensorParam) and param.written
+        ]
+        self._cubin: Cubin | None = None
+        self._emulated: EmulatedKernel | None = None
+        self._plans: dict[tuple[object, ...], Launch] = {}
+
+    def build(self) -> Cubin:
+        """The cubin, from the disk cache or from NVRTC. Needs no GPU."""
+        if self._cubin is None:
+            self._cubin = cached_cubin(self.spec.source, self.spec.arch)
+        return self._cubin
+
+    def __call__(self, *values: object) -> None:
+        """Check `values`, which follow `spec.params`, and launch on torch's current stream."""
+        spec = self.spec
+        if len(values) != len(spec.params):
+            names = ", ".join(param.name for param in spec.params)
+            raise ArgumentError(
+                f"{spec.name} was given {len(values)} arguments; it takes {len(spec.params)}: "
+                f"{names}."
+            )
+        facts: list[object] = []
+        words: list[int] = []
+        for param, value in zip(spec.params, values, strict=True):
+            if isinstance(param, ScalarParam):
+                word = to_bits(f"{spec.name}: {param.name}", value, param.dtype)
+                if param.name in self._sizing_scalars:
+                    facts.append(word)
+            else:
+                tensor = self._plain_tensor(param, value)
+                word = tensor.data_ptr()
+                facts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+                facts.append(word % ALIGNMENT if word else None)
+            words.append(word)
+
+        key = tuple(facts)
+        launch = self._plans.get(key)
+        if launch is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            launch = self._plans[key] = self._plan(values, words)
+        launch(tuple(words))
+        for index in self._written:  # So that autograd notices if it had saved the old contents.
+            torch.autograd.graph.increment_version(values[index])  # type: ignore[arg-type]
+
+    def prepare(
+        self,
+        device: torch.device,
+        layouts: Mapping[str, Layout],
+        scalars: Mapping[str, int] | None = None,
+    ) -> Launch:
+        """Check and plan once, for any number of launches on tensors with these layouts.
+
+        `scalars` gives the integer parameters that the grid or a shape depends on.
+        """
+        binding = bind(self.spec, layouts, scalars or {})
+        if binding.blocks == 0:
+            return lambda words: None
+        if device.type == "cuda":
+            return self._prepare_on_gpu(binding, device.index)
+        return self._prepare_on_emulator(binding)
+
+    def _plain_tensor(self, param: TensorParam, value: object) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor):
+            problem = f"is a {type(value).__name__}; it must be a tensor"
+        elif value.layout is not torch.strided:
+            problem = f"has layout {value.layout}; it must be a dense tensor"
+        elif value.is_neg():
+            problem = "is a lazily negated view; it must hold its values, as resolve_neg()'s does"
+        else:
+            return value
+        raise ArgumentError(f"{self.spec.name}: {param.name} {problem}.")
+
+    def _plan(self, values: Sequence[object], words: Sequence[int]) -> Launch:
+        tensors: dict[str, torch.Tensor] = {}
+        scalars: dict[str, int] = {}
+        for param, value, word in zip(self.spec.params, values, words, strict=True):
+            if isinstance(value, torch.Tensor):
+                tensors[param.name] = value
+            elif param.name in self._sizing_scalars:
+                scalars[param.name] = int(from_bits(word, param.dtype))
+        layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
+        return self.prepare(self._common_device(tensors), layouts, scalars)
+
+    def _common_device(self, tensors: Mapping[str, torch.Tensor]) -> torch.device:
+        first = next(iter(tensors), None)
+        device = torch.device("cpu") if first is None else tensors[first].device
+        for name, tensor in tensors.items():
+            what = f"{self.spec.name}: {name}"
+            if tensor.device.type not in ("cpu", "cuda"):
+                raise ArgumentError(f"{what} is on {tensor.device}; it must be on cuda or cpu.")
+            if tensor.device != device:
+                raise ArgumentError(
+                    f"{what} is on {tensor.device}; it must be on {device}, as {first} is."
+                )
+            if tensor.numel() and not tensor.data_ptr():
+                raise ArgumentError(f"{what} has no memory behind it; it must hold its values.")
+        return device
+
+    def _launched_blocks(self, binding: Binding, resident: int) -> int:
+        persistent = self.spec.schedule.grid.persistent
+        return min(binding.blocks, resident) if persistent else binding.blocks
+
+    def _prepare_on_gpu(self, binding: Binding, index: int) -> Launch:
+        from torch_tilescale.runtime import driver
+        from torch_tilescale.runtime.gpu_launch import GpuLaunch
+
+        spec, gpu = self.spec, driver.open_gpu(index)
+        function = driver.load_function(
+            gpu, self.build().binary, spec.name, spec.threads, spec.cluster, spec.shared_bytes
+        )
+        blocks = self._launched_blocks(binding, function.resident_blocks)
+        return GpuLaunch(function, blocks, binding.args, _torch_private.raw_stream_getter()).run
+
+    def _prepare_on_emulator(self, binding: Binding) -> Launch:
+        from torch_tilescale.runtime.emulated_launch import RESIDENT_CLUSTERS, EmulatedLaunch
+        from torch_tilescale.runtime.emulator import EmulatedKernel
+
+        if self._emulated is None:
+            self._emulated = EmulatedKernel(self.spec)
+        blocks = self._launched_blocks(binding, RESIDENT_CLUSTERS * self.spec.cluster)
+        return EmulatedLaunch(self._emulated, blocks, binding.args).run
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    misalignment = tensor.data_ptr() % ALIGNMENT
+    return Layout(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), misalignment)
+
+
+def misaligned(
+    params: Sequence[TensorParam | ScalarParam], values: Sequence[object]
+) -> frozenset[str]:
+    """The tensors that are not aligned, or have a stride of 0 or an innermost one other than 1.
+
+    Values of the wrong kind are skipped, and left for the call to report.
+    """
+    return frozenset(
+        param.name
+        for param, value in zip(params, values, strict=False)
+        if isinstance(param, TensorParam)
+        and isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and dtype_name(value.dtype) == param.dtype
+        and not layout_of(value).suits_tma
+    )
