@@ -1,0 +1,167 @@
+"""Runs the GEMM. The first call with some layouts makes a plan, and later ones look it up.
+
+`gemm` is on the path of every call, so it spells everything out in line.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tilescale import _torch_private
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
+from torch_tilescale.ops.gemm.arrangement import Arrangement, Padding, arrange, contiguous
+from torch_tilescale.ops.gemm.shapes import check_out, output_shape
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import Executable, Launch, dtype_name, layout_of
+
+MAX_PLANS = 4096
+
+
+class _Plan(NamedTuple):
+    allocate: Callable[[], Tensor]
+    launch: Launch
+    pad_a: Callable[[Tensor], Tensor] | None = None
+    pad_b: Callable[[Tensor], Tensor] | None = None
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+
+
+def clear_plans() -> None:
+    """Forget which kernel each shape runs, so that the next call chooses again."""
+    _plans.clear()
+
+
+def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+    try:
+        at_a, at_b = a.data_ptr(), b.data_ptr()
+        key: tuple[Any, ...] = (
+            a.shape, a.stride(), a.dtype, a.get_device(), at_a % ALIGNMENT,
+            b.shape, b.stride(), b.dtype, b.get_device(), at_b % ALIGNMENT,
+        )  # fmt: skip
+        if bias is not None:
+            at_bias = bias.data_ptr()
+            key += (bias.shape, bias.stride(), bias.dtype, bias.get_device(), at_bias % ALIGNMENT)
+        if out is not None:
+            at_out = out.data_ptr()
+            key += ("out", out.shape, out.stride(), out.dtype, out.get_device(), at_out % ALIGNMENT)
+    except RuntimeError:  # A sparse tensor has no address. Say which argument it is.
+        _checked_shape(a, b, bias, out)
+        raise
+    allocate, launch, pad_a, pad_b = _plans.get(key) or _add_plan(key, a, b, bias, out)
+
+    if pad_a is not None:
+        a = pad_a(a)
+        at_a = a.data_ptr()
+    if pad_b is not None:
+        b = pad_b(b)
+        at_b = b.data_ptr()
+    if out is None:
+        out = allocate()
+        at_out = out.data_ptr()
+    launch((at_a, at_b, at_out) if bias is None else (at_a, at_b, at_out, at_bias))
+    return out
+
+
+def describe(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
+) -> KernelSpec | None:
+    """The kernel that a call would run, or None for an empty output. Works on fake tensors.
+
+    Symbolic sizes count as the values that they were traced with.
+    """
+    shape = tuple(map(_example, _checked_shape(a, b, bias, out)))
+    arrangement = _arrange(_example_layout, shape, a, b, bias, out)
+    if arrangement is None:
+        return None
+    return _select(arrangement, a.device if a.is_cuda else torch.device("cpu")).spec
+
+
+def _add_plan(
+    key: tuple[Any, ...], a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None
+) -> _Plan:
+    shape = _checked_shape(a, b, bias, out)
+    allocate = _allocator(contiguous(dtype_name(a.dtype), shape), a)
+    arrangement = _arrange(layout_of, shape, a, b, bias, out)
+    if arrangement is None:
+        plan = _Plan(allocate, lambda addresses: None)
+    else:
+        executable = _select(arrangement, a.device)
+        names = (param.name for param in executable.spec.params)
+        launch = executable.prepare(a.device, dict(zip(names, arrangement.layouts, strict=True)))
+        pad_a, pad_b = _padder(arrangement.pad_a, a), _padder(arrangement.pad_b, b)
+        plan = _Plan(allocate, _repeated(launch, arrangement.offsets), pad_a, pad_b)
+    if len(_plans) >= MAX_PLANS:
+        clear_plans()
+    _plans[key] = plan
+    return plan
+
+
+def _checked_shape(
+    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None
+) -> tuple[int, ...]:
+    if out is None:
+        return output_shape(a, b, bias)
+    check_out(a, b, bias, out)
+    return tuple(out.shape)
+
+
+def _arrange(
+    layout: Callable[[Tensor], Layout],
+    shape: tuple[int, ...],
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out: Tensor | None,
+) -> Arrangement | None:
+    if 0 in shape:
+        return None
+    c = contiguous(dtype_name(a.dtype), shape) if out is None else layout(out)
+    return arrange(layout(a), layout(b), c, None if bias is None else layout(bias))
+
+
+def _select(arrangement: Arrangement, device: torch.device) -> Executable:
+    from torch_tilescale.ops.gemm import kernels
+
+    return kernels.select(arrangement.problem, device)
+
+
+def _allocator(layout: Layout, like: Tensor) -> Callable[[], Tensor]:
+    return _torch_private.allocator(layout.shape, layout.strides, like.dtype, like.device)
+
+
+def _padder(padding: Padding | None, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+    if padding is None:
+        return None
+    allocate, source = _allocator(padding.buffer, like), padding.source
+    return lambda operand: allocate().copy_(operand.as_strided(source.shape, source.strides))
+
+
+def _repeated(launch: Launch, offsets: tuple[tuple[int, ...], ...]) -> Launch:
+    if len(offsets) == 1:
+        return launch
+
+    def launch_each(addresses: tuple[int, ...]) -> None:
+        for offset in offsets:
+            launch(tuple(map(operator.add, addresses, offset)))
+
+    return launch_each
+
+
+def _example_layout(tensor: Tensor) -> Layout:
+    if _torch_private.has_memory(tensor):
+        return layout_of(tensor)
+    shape, strides = (tuple(map(_example, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    misalignment = _example(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT
+    return Layout(dtype_name(tensor.dtype), shape, strides, misalignment)
+
+
+def _example(size: int | torch.SymInt) -> int:
+    value = _torch_private.example_size(size)
+    if value is None:
+        raise ArgumentError(f"gemm: the size {size} depends on data, and so does the kernel.")
+    return value
