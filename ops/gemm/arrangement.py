@@ -95,14 +95,14 @@ def arrange(a: Layout, b: Layout, out: Layout, bias: Layout | None) -> Arrangeme
         strides = (batch.bias, rows.bias, of_bias[-1])
         layouts.append(Layout(dtype, c.shape, strides, bias.misalignment))
 
-    aligned_output = c.is_aligned and all(axis.c * width % ALIGNMENT == 0 for axis in looped)
+    aligned_output = c.suits_tma_stores and not any(axis.c * width % ALIGNMENT for axis in looped)
     variant = Variant(dtype, transpose_a, transpose_b, kind, aligned_output)
     problem = Problem(variant, batch.size, rows.size, n, k)
     return Arrangement(problem, tuple(layouts), _offsets(looped, width, len(layouts)), pad_a, pad_b)
 
 
 def _readable(operand: Layout) -> tuple[Layout, bool, Padding | None]:
-    """The layout that the kernel will read, whether it is transposed, and any copy that makes it."""
+    """The layout that the kernel reads, whether it is transposed, and any copy that makes it."""
     pairs = zip(operand.shape[:-2], operand.strides, strict=False)
     batch = tuple(size if stride else 1 for size, stride in pairs)
     source = operand._replace(shape=(*batch, *operand.shape[-2:]))

@@ -19,7 +19,7 @@ def differentiable_gemm(keys: KeySet, a: Tensor, b: Tensor, bias: Tensor | None 
     """The op's Autograd kernel. `torch.library.register_autograd` costs more than a launch."""
     wanted = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     if (wanted and torch.is_grad_enabled()) or in_forward_mode_ad():
-        out: Tensor = GemmFunction.apply(a, b, bias, keys)
+        out: Tensor = GemmFunction.apply(a, b, bias, keys)  # type: ignore[no-untyped-call]
         return out
     return _below_autograd(keys, a, b, bias)
 

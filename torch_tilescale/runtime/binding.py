@@ -61,6 +61,12 @@ class Layout(NamedTuple):
             if self.stride_matters(dim)
         )
 
+    @property
+    def suits_tma_stores(self) -> bool:
+        """TMA stores 16 bytes at a time, so it would write past a row that ends between two."""
+        row_bytes = self.shape[-1] * BYTES[self.dtype] if self.shape else 0
+        return self.suits_tma and (self.is_empty or row_bytes % ALIGNMENT == 0)
+
 
 @dataclass(frozen=True)
 class Fixed:
@@ -141,7 +147,7 @@ class _Sizes:
         self, scalars: Mapping[str, int], tensors: Sequence[tuple[TensorParam, Layout]]
     ) -> None:
         self.values = dict(scalars)
-        self.sources = {name: "as passed" for name in scalars}
+        self.sources = dict.fromkeys(scalars, "as passed")
         for param, layout in tensors:
             for dim, size in enumerate(param.shape):
                 self._offer(size, layout.shape[dim], f"from {param.name}.shape[{dim}]")
@@ -238,10 +244,15 @@ def _argument(
             f"{spec.name}: {arg.tensor} has shape {layout.shape} and strides {layout.strides}, "
             f"which TMA cannot copy: {error}"
         ) from None
-    if not layout.is_empty:
-        return Mapped(index, template)
     param = spec.params[index]
     written = isinstance(param, TensorParam) and param.written
+    if written and not layout.suits_tma_stores:
+        raise ArgumentError(
+            f"{spec.name}: {arg.tensor} has shape {layout.shape}; its rows must be a multiple of "
+            f"{ALIGNMENT} bytes long, or TMA would store past their ends."
+        )
+    if not layout.is_empty:
+        return Mapped(index, template)
     return MappedScratch(_SCRATCH_FOR_STORES if written else _SCRATCH_FOR_LOADS, template)
 
 

@@ -166,16 +166,21 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 def misaligned(
     params: Sequence[TensorParam | ScalarParam], values: Sequence[object]
 ) -> frozenset[str]:
-    """The tensors that are not aligned, or have a stride of 0 or an innermost one other than 1.
+    """The tensors that need a kernel without TMA.
 
-    Values of the wrong kind are skipped, and left for the call to report.
+    Those are not aligned, have a stride of 0 or an innermost one other than 1, or are written and
+    have rows that are not a multiple of 16 bytes long. A value of the wrong kind is left for the
+    call to report.
     """
-    return frozenset(
-        param.name
-        for param, value in zip(params, values, strict=False)
-        if isinstance(param, TensorParam)
-        and isinstance(value, torch.Tensor)
-        and value.layout is torch.strided
-        and dtype_name(value.dtype) == param.dtype
-        and not layout_of(value).suits_tma
-    )
+    names = set()
+    for param, value in zip(params, values, strict=False):
+        if (
+            isinstance(param, TensorParam)
+            and isinstance(value, torch.Tensor)
+            and value.layout is torch.strided
+            and dtype_name(value.dtype) == param.dtype
+        ):
+            layout = layout_of(value)
+            if not (layout.suits_tma_stores if param.written else layout.suits_tma):
+                names.add(param.name)
+    return frozenset(names)
