@@ -13,7 +13,7 @@ def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _gemm_out(a: Tensor, b: Tensor, bias: Tensor | None, *, out: Tensor) -> None:
-    plans.gemm(a, b, bias, out=out)
+    plans.gemm(a, b, bias, out)
 
 
 library.define("gemm(Tensor a, Tensor b, Tensor? bias=None) -> Tensor", plans.gemm, _fake_gemm)

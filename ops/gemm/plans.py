@@ -5,7 +5,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -20,13 +20,9 @@ from torch_tilescale.runtime.executable import Executable, Launch, dtype_name, l
 
 MAX_PLANS = 4096
 
-
-class _Plan(NamedTuple):
-    allocate: Callable[[], Tensor]
-    launch: Launch
-    pad_a: Callable[[Tensor], Tensor] | None = None
-    pad_b: Callable[[Tensor], Tensor] | None = None
-
+_Padder: TypeAlias = Callable[[Tensor], Tensor] | None
+# What allocates the output, launches, pads a and pads b. A named tuple would unpack more slowly.
+_Plan: TypeAlias = tuple[Callable[[], Tensor], Launch, _Padder, _Padder]
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
 
@@ -36,7 +32,7 @@ def clear_plans() -> None:
     _plans.clear()
 
 
-def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
         key: tuple[Any, ...] = (
@@ -88,13 +84,13 @@ def _add_plan(
     allocate = _allocator(contiguous(dtype_name(a.dtype), shape), a)
     arrangement = _arrange(layout_of, shape, a, b, bias, out)
     if arrangement is None:
-        plan = _Plan(allocate, lambda addresses: None)
+        plan: _Plan = (allocate, lambda addresses: None, None, None)
     else:
         executable = _select(arrangement, a.device)
         names = (param.name for param in executable.spec.params)
         launch = executable.prepare(a.device, dict(zip(names, arrangement.layouts, strict=True)))
         pad_a, pad_b = _padder(arrangement.pad_a, a), _padder(arrangement.pad_b, b)
-        plan = _Plan(allocate, _repeated(launch, arrangement.offsets), pad_a, pad_b)
+        plan = (allocate, _repeated(launch, arrangement.offsets), pad_a, pad_b)
     if len(_plans) >= MAX_PLANS:
         clear_plans()
     _plans[key] = plan
@@ -134,7 +130,7 @@ def _allocator(layout: Layout, like: Tensor) -> Callable[[], Tensor]:
     return _torch_private.allocator(layout.shape, layout.strides, like.dtype, like.device)
 
 
-def _padder(padding: Padding | None, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+def _padder(padding: Padding | None, like: Tensor) -> _Padder:
     if padding is None:
         return None
     allocate, source = _allocator(padding.buffer, like), padding.source

@@ -1,8 +1,7 @@
 """Launches a bound kernel on a GPU, with as little work for each call as possible."""
 
-import ctypes
 import dataclasses
-import struct
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +10,16 @@ from cuda.bindings import driver as cuda
 from torch_tilescale.runtime import driver
 from torch_tilescale.runtime.binding import Argument, Fixed, Mapped, MappedScratch, Passed
 
-# Over all kernels. One is about a kilobyte.
+# Over all kernels. One takes about a kilobyte.
 MAX_REMEMBERED = 16384
 
-_WORD = struct.Struct("<Q")  # A narrower argument is read from the word's first bytes.
+_CELL_BYTES = 8
 _MAP_ALIGNMENT = 128
 
 _get_context = cuda.cuCtxGetCurrent
 _launch_kernel = cuda.cuLaunchKernelEx
+_replace_address = cuda.cuTensorMapReplaceAddress
+_TensorMapAt = cuda.CUtensorMap  # Given an address, it is a view of the map there.
 _tables_in_use: list[dict[Any, Any]] = []
 
 
@@ -70,60 +71,64 @@ class GpuLaunch:
 
 
 class _Packer:
-    """Lays out a kernel's arguments in host memory: their values, then a pointer to each."""
+    """Lays out a kernel's arguments in host memory, as 64-bit cells.
+
+    A block holds their values, maps first, and then kernelParams: a pointer to each. A narrow
+    argument is read from the first bytes of its cell.
+    """
 
     def __init__(self, gpu: driver.Gpu, args: tuple[Argument, ...]) -> None:
         self._gpu = gpu
         self._args = args
-        self._offsets = [0] * len(args)
-        end = 0
-        for slot in sorted(range(len(args)), key=lambda slot: -_size(args[slot])):  # Maps first.
-            self._offsets[slot] = end
-            end += _size(args[slot])
-        placed = list(zip(self._offsets, args, strict=True))
-        self._maps = [(at, arg.index) for at, arg in placed if isinstance(arg, Mapped)]
-        self._words = [(at, arg.index) for at, arg in placed if isinstance(arg, Passed)]
-        self._values_bytes = end
-        self._pointers = struct.Struct(f"<{len(args)}Q")
-        self._template: bytes | None = None
+        self._cells = [0] * len(args)
+        self._pointers = 0
+        for slot in sorted(range(len(args)), key=lambda slot: -_cell_count(args[slot])):
+            self._cells[slot] = self._pointers
+            self._pointers += _cell_count(args[slot])
+        self._changing = [
+            (self._cells[slot], self._pointers + slot, arg.index, isinstance(arg, Mapped))
+            for slot, arg in enumerate(args)
+            if isinstance(arg, (Passed, Mapped))
+        ]
+        self._slack = array("Q", bytes(_MAP_ALIGNMENT))
+        self._template: array[int] | None = None
 
     def pack(self, words: tuple[int, ...]) -> tuple[int, object]:
         """The address to pass as kernelParams, and the object that keeps its memory alive."""
-        if self._template is None:
-            self._template = self._encode(words)
-        memory = bytearray(_MAP_ALIGNMENT + self._values_bytes + self._pointers.size)
-        origin = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        start = -origin % _MAP_ALIGNMENT
-        base, end = origin + start, start + self._values_bytes
-
-        memory[start:end] = self._template
-        self._pointers.pack_into(memory, end, *[base + offset for offset in self._offsets])
-        for offset, index in self._words:
-            _WORD.pack_into(memory, start + offset, words[index])
-        for offset, index in self._maps:
-            view = cuda.CUtensorMap(_ptr=base + offset)
-            (status,) = cuda.cuTensorMapReplaceAddress(view, words[index])
-            if status:
+        template = self._template
+        if template is None:
+            template = self._template = self._make_template(words)
+        block = template + self._slack
+        origin = block.buffer_info()[0]
+        start = -origin % _MAP_ALIGNMENT // _CELL_BYTES
+        block[start : start + len(template)] = template
+        # The pointers to arguments that never change go on pointing into the template.
+        for cell, pointer, index, is_map in self._changing:
+            address = block[start + pointer] = origin + (start + cell) * _CELL_BYTES
+            if not is_map:
+                block[start + cell] = words[index]
+            elif status := _replace_address(_TensorMapAt(address), words[index])[0]:
                 raise driver.failure("cuTensorMapReplaceAddress", status)
-        return origin + end, memory
+        return origin + (start + self._pointers) * _CELL_BYTES, (block, template)
 
-    def _encode(self, words: tuple[int, ...]) -> bytes:
-        values = bytearray(self._values_bytes)
-        for offset, arg in zip(self._offsets, self._args, strict=True):
+    def _make_template(self, words: tuple[int, ...]) -> "array[int]":
+        template = array("Q", [0] * (self._pointers + len(self._args)))
+        for slot, (cell, arg) in enumerate(zip(self._cells, self._args, strict=True)):
+            template[self._pointers + slot] = template.buffer_info()[0] + cell * _CELL_BYTES
             if isinstance(arg, Fixed):
-                _WORD.pack_into(values, offset, arg.bits)
+                template[cell] = arg.bits
             elif not isinstance(arg, Passed):
                 if isinstance(arg, Mapped):
                     address = words[arg.index]
                 else:
                     address = driver.scratch_address(self._gpu) + arg.offset
                 encoded = driver.encode(dataclasses.replace(arg.template, address=address))
-                values[offset : offset + len(encoded)] = encoded
-        return bytes(values)
+                template[cell : cell + _cell_count(arg)] = array("Q", encoded)
+        return template
 
 
-def _size(arg: Argument) -> int:
-    return driver.TENSOR_MAP_BYTES if isinstance(arg, (Mapped, MappedScratch)) else _WORD.size
+def _cell_count(arg: Argument) -> int:
+    return driver.TENSOR_MAP_BYTES // _CELL_BYTES if isinstance(arg, (Mapped, MappedScratch)) else 1
 
 
 def _remember(table: dict[Any, Any], key: object, value: Any) -> Any:
