@@ -1,0 +1,44 @@
+"""Makes sure that a contender is right, and that it is what its name says, before it is timed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+TORCH_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+# Rounding to bf16 moves a value by up to 2**-8 of itself.
+PRODUCT_TOLERANCE = 2**-7
+
+
+class Products(NamedTuple):
+    taken: int
+    left: int
+
+
+def check(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Raises unless every error is within `tolerance` times the largest expected value."""
+    if actual.shape != expected.shape:
+        raise AssertionError(f"{name} has shape {actual.shape}, not {expected.shape}.")
+    error = (actual.float() - expected).abs().max().item()
+    limit = tolerance * expected.abs().max().item()
+    if not error <= limit:  # A NaN fails too.
+        raise AssertionError(
+            f"{name} is wrong: its error is {error:.3g}; the limit is {limit:.3g}."
+        )
+
+
+def count_products(call: Callable[[], object]) -> Products:
+    """The matrix products that one call runs on TileScale and on torch.
+
+    Compile first: tracing calls the same ops, and would be counted.
+    """
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
+        call()
+    taken = left = 0
+    for event in trace.events():
+        caller = event.cpu_parent.name if event.cpu_parent else ""
+        if not caller.startswith("tilescale::") and caller not in TORCH_PRODUCTS:
+            taken += event.name.startswith("tilescale::")
+            left += event.name in TORCH_PRODUCTS
+    return Products(taken, left)

@@ -1,0 +1,92 @@
+"""What new kernels cost, what the cache saves, and the memory that a call takes."""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.groups.gemm import operands
+from benchmarks.results import Cases, Result
+
+SIZE = 4096
+ROW_COUNTS = sorted({i + round(16384 ** (i / 99)) for i in range(100)})
+
+
+def _seconds_of_a_call(layout: str, m: int, dtype: torch.dtype) -> float:
+    a, b = operands(layout, m, SIZE, SIZE, "cuda", dtype)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    torch.ops.tilescale.gemm(a, b)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _kernels_in(cache: str) -> int:
+    return len(list(Path(cache).rglob("*.cubin")))
+
+
+def _with_empty_cache(cache: str) -> list[Result]:
+    first = _seconds_of_a_call("nn", SIZE, torch.float16)
+    later = [_seconds_of_a_call(layout, SIZE, torch.float16) for layout in ("nt", "tn", "tt")]
+    before = _kernels_in(cache)
+    if before != 1 + len(later):
+        raise AssertionError(f"{1 + len(later)} new kernels left {before} cubins in the cache.")
+    for m in ROW_COUNTS:
+        _seconds_of_a_call("nt", m, torch.bfloat16)
+    return [
+        Result("first kernel, with the compiler's imports", "s", first),
+        Result("one new kernel", "s", statistics.median(later), note=f"slowest {max(later):.2f} s"),
+        Result(
+            f"kernels built for {len(ROW_COUNTS)} values of M",
+            "kernels",
+            _kernels_in(cache) - before,
+            note=f"M from {ROW_COUNTS[0]} to {ROW_COUNTS[-1]}, N = K = {SIZE}",
+        ),
+    ]
+
+
+def _with_warm_cache(cache: str) -> list[Result]:
+    seconds = _seconds_of_a_call("nn", SIZE, torch.float16)
+    # A CUDA build of torch may load NVRTC's library for itself, so look for the bindings.
+    modules = {"TVM": "tvm", "NVRTC": "cuda.bindings.nvrtc"}
+    loaded = [name for name, module in modules.items() if module in sys.modules]
+    note = " and ".join(loaded) or "neither TVM nor NVRTC"
+    return [
+        Result("first call of a second process", "s", seconds),
+        Result("compilers that it loads", "compilers", len(loaded), note=note),
+    ]
+
+
+def _use_cache(cache: str) -> None:
+    os.environ["TILESCALE_CACHE_DIR"] = cache
+
+
+def _in_new_process(work: Callable[[str], list[Result]], cache: str) -> list[Result]:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, _use_cache, (cache,)) as process:
+        return process.submit(work, cache).result()
+
+
+def measure_cache(case: str) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory(prefix="tilescale-benchmark-") as cache:
+        yield from _in_new_process(_with_empty_cache, cache)
+        yield from _in_new_process(_with_warm_cache, cache)
+
+
+def measure_memory(case: str) -> Iterator[Result]:
+    a, b = operands("nt", SIZE, SIZE, SIZE, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    product = torch.ops.tilescale.gemm(a, b)
+    extra = torch.cuda.max_memory_allocated() - before - product.nbytes
+    yield Result(case, "bytes", extra, note=f"nt {SIZE}x{SIZE}x{SIZE}")
+
+
+CASES: Cases = {"cache": measure_cache, "memory beyond the output": measure_memory}
