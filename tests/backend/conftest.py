@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from benchmarks.checks import count_products
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo(monkeypatch):
+    monkeypatch.delenv("TILESCALE_EMULATE", raising=False)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def emulate(_fresh_dynamo, monkeypatch):
+    monkeypatch.setenv("TILESCALE_EMULATE", "1")
+
+
+@pytest.fixture
+def device(device, request):
+    """The GPU runs with the default policy, and the CPU with the emulator."""
+    if device == "cpu":
+        request.getfixturevalue("emulate")
+    return device
+
+
+@pytest.fixture
+def randn():
+    def randn(*shape, device="cpu", dtype=torch.bfloat16, grad=False):
+        return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
+
+    return randn
+
+
+@pytest.fixture
+def assert_near():
+    """Every error is within `tolerance` times the largest expected value of its tensor."""
+
+    def assert_near(actual, expected, tolerance=2**-6):
+        if isinstance(expected, torch.Tensor):
+            actual, expected = [actual], [expected]
+        for got, wanted in zip(actual, expected, strict=True):
+            largest = wanted.abs().max().item() if wanted.numel() else 0
+            torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance * largest)
+
+    return assert_near
+
+
+@pytest.fixture
+def check(assert_near):
+    """Compares a compiled function with eager, and returns the products (taken, left) that ran."""
+
+    def check(fn, *args, compiled=None, **settings):
+        compiled = compiled or torch.compile(fn, backend="tilescale", **settings)
+        assert_near(compiled(*args), fn(*args))
+        return count_products(lambda: compiled(*args))
+
+    return check

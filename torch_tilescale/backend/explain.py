@@ -1,0 +1,123 @@
+"""Reports what the backend would do with a function, without generating Inductor's code."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_tilescale import _torch_private
+from torch_tilescale.backend import matchers
+from torch_tilescale.backend.policy import Policy
+from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entry
+from torch_tilescale.runtime.errors import ArgumentError
+
+_POLICY = Policy(assume_hopper=True)
+
+
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
+    """What `torch.compile(fn, backend="tilescale")` does with these arguments.
+
+    The report covers the backward pass too, if an output needs gradients. For CPU
+    tensors, it is what an H100 would get.
+
+    Without a graph break, `fn` is traced and never run. With one, it runs once in eager mode,
+    since its path may depend on values. Random state, the tensors that its graphs write to and
+    its gradients are then put back; what its Python code does stays done.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain's fn is {fn!r}; it must be a function or a module.")
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_one_at_a_time)
+        stack.enter_context(torch.random.fork_rng(gpus))
+        stack.enter_context(_torch_private.scratch_dynamo_state())
+        # This also reaches the parts of `fn` that the user has already compiled.
+        stack.enter_context(torch.compiler.set_stance("default", force_backend=_survey_backend))
+        survey = _Survey(stack)
+        _surveys.append(survey)
+        stack.callback(_surveys.pop)
+        with contextlib.suppress(_NothingLeftToSee):
+            torch.compile(_call, backend=_survey_backend, dynamic=False)(fn, args, kwargs)
+    return Report(
+        kernels=[found for found in survey.entries if isinstance(found, Kernel)],
+        declined=[found for found in survey.entries if isinstance(found, Declined)],
+        graphs=survey.graphs,
+    )
+
+
+def _call(fn: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Dynamo keeps graphs on a function's code, so this keeps them off the user's."""
+    return fn(*args, **kwargs)
+
+
+class _NothingLeftToSee(BaseException):
+    """Ends the call before its only graph runs."""
+
+
+@dataclass
+class _Survey:
+    """What one call of `explain` has seen, and how to undo what it has run."""
+
+    undo: contextlib.ExitStack
+    entries: list[Entry] = field(default_factory=list)
+    graphs: int = 0
+    # Holding the tensors keeps their ids from being reused.
+    values_kept: dict[int, torch.Tensor] = field(default_factory=dict)
+    gradients_kept: dict[int, torch.Tensor] = field(default_factory=dict)
+
+    def keep_values(self, inputs: Iterable[object]) -> None:
+        for tensor in inputs:
+            if isinstance(tensor, torch.Tensor) and id(tensor) not in self.values_kept:
+                self.values_kept[id(tensor)] = tensor
+                self.undo.callback(_restore, tensor, tensor.detach().clone())
+
+    def keep_gradients(self, inputs: Iterable[object]) -> None:
+        for tensor in inputs:
+            if not isinstance(tensor, torch.Tensor) or id(tensor) in self.gradients_kept:
+                continue
+            if tensor.is_leaf and tensor.requires_grad:
+                self.gradients_kept[id(tensor)] = tensor
+                self.undo.callback(setattr, tensor, "grad", tensor.grad)
+                self.keep_values([tensor.grad])
+
+
+def _restore(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.inference_mode():
+        tensor.copy_(saved)
+
+
+_one_at_a_time = threading.RLock()
+_surveys: list[_Survey] = []
+
+
+def _survey_backend(module: fx.GraphModule, examples: Sequence[object]) -> Callable[..., Any]:
+    """Its graphs report when they run, since Dynamo compiles a repeated layer only once."""
+    # AOTAutograd drops all work on meta tensors, so the report would be empty.
+    has_meta = any(isinstance(value, torch.Tensor) and value.is_meta for value in examples)
+    is_everything = _torch_private.is_whole_function(module, _call)
+    eager = fx.GraphModule(module, copy.deepcopy(module.graph))  # Inductor changes `module`.
+    entries: list[Entry] = []
+
+    def visit(graph: fx.Graph, backward: bool) -> None:
+        entries.extend(entry(c, _POLICY.why_left(c), backward) for c in matchers.candidates(graph))
+
+    written = _torch_private.visit_aten_graphs(module, examples, visit)
+
+    def run(*inputs: object) -> Any:
+        if has_meta:
+            raise ArgumentError("explain: a tensor is on meta; it must be on cuda or cpu.")
+        survey = _surveys[-1]
+        survey.entries += entries
+        survey.graphs += 1
+        if is_everything:
+            raise _NothingLeftToSee
+        survey.keep_values(inputs[position] for position in written)
+        survey.keep_gradients(inputs)
+        return eager(*inputs)
+
+    return run

@@ -1,0 +1,55 @@
+"""The pass that Inductor runs on each forward and backward graph."""
+
+import functools
+import logging
+
+import torch
+from torch import fx
+
+from torch_tilescale import _torch_private
+from torch_tilescale.backend import matchers, report
+from torch_tilescale.backend.candidate import Call, Candidate
+from torch_tilescale.backend.policy import Policy
+from torch_tilescale.runtime.cache import package_hash
+
+_log = logging.getLogger(__name__)
+
+
+def take_operations(graph: fx.Graph, policy: Policy) -> None:
+    """Replaces each candidate that the policy takes by a call of our op."""
+    _register_lowerings()
+    backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    for candidate in matchers.candidates(graph):
+        reason = policy.why_left(candidate)
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("%s", report.entry(candidate, reason, backward))
+        if reason is None:
+            _replace(graph, candidate)
+
+
+def cache_key(policy: Policy) -> str | None:
+    """All that decides what the pass does to a graph, or None if it must run in any case."""
+    # A graph from Inductor's cache would log nothing. The root logger's level does not count:
+    # a program that logs everything has not asked for slower compiles.
+    if logging.NOTSET < logging.getLogger("torch_tilescale").level <= logging.INFO:
+        return None
+    return f"{package_hash()} {policy!r}"
+
+
+def _replace(graph: fx.Graph, candidate: Candidate) -> None:
+    assert isinstance(candidate.offer, Call)
+    result = candidate.nodes[-1]
+    with graph.inserting_before(result):
+        call = graph.call_function(candidate.offer.target, candidate.offer.args)
+    call.meta.update(result.meta)
+    # These would pin the strides of the old arguments. Our ops take any.
+    call.meta.pop("eager_input_vals", None)
+    result.replace_all_uses_with(call)
+    for node in reversed(candidate.nodes):
+        graph.erase_node(node)
+
+
+@functools.cache
+def _register_lowerings() -> None:
+    ops = torch.ops.tilescale
+    _torch_private.lower_to_out_variant(ops.gemm.default, ops._gemm_out.default)

@@ -1,0 +1,76 @@
+"""`mm`, `addmm`, `bmm` and `baddbmm`, and direct calls of our own op."""
+
+import torch
+from torch import fx
+
+from torch_tilescale._torch_private import is_certain
+from torch_tilescale.backend.candidate import (
+    Call,
+    Candidate,
+    dtype_name,
+    op_name,
+    shape_text,
+    value,
+)
+from torch_tilescale.ops import gemm
+
+aten = torch.ops.aten
+
+_PLAIN = (aten.mm.default, aten.bmm.default)
+_BIASED = (aten.addmm.default, aten.baddbmm.default)
+
+
+def match(node: fx.Node) -> Candidate | None:
+    nodes: tuple[fx.Node, ...] = (node,)
+    if node.target in _PLAIN:
+        args = node.args
+        if found := _added_row(node):
+            add, row = found
+            nodes, args = (node, add), (*args, row)
+    elif node.target in _BIASED:
+        args = (*node.args[1:], node.args[0])
+    elif node.target == torch.ops.tilescale.gemm.default:
+        args = (*node.args, *node.kwargs.values())
+    else:
+        return None
+    tensors = tuple(arg for arg in args if isinstance(arg, fx.Node))
+    a, b = (value(tensor) for tensor in tensors[:2])
+    name = " + ".join([op_name(node), *["bias"] * (len(nodes) - 1)])
+    summary = f"{name} {dtype_name(a.dtype)} {shape_text(a)} @ {shape_text(b)}"
+    return Candidate(
+        nodes, summary, _obstacle(node, tensors) or Call("gemm", tensors, gemm.describe)
+    )
+
+
+def _obstacle(node: fx.Node, tensors: tuple[fx.Node, ...]) -> str | None:
+    a, b, *bias = (value(tensor) for tensor in tensors)
+    if a.dtype == b.dtype == torch.float32:
+        return (
+            "the operands are fp32, and TileScale never lowers precision unasked: "
+            "cast the model to bf16 or fp16, or run it under torch.autocast"
+        )
+    for name in ("alpha", "beta"):
+        factor = node.kwargs.get(name, 1)
+        if isinstance(factor, fx.Node) or factor != 1:
+            shown = "known only at run time" if isinstance(factor, fx.Node) else factor
+            return f"{name} is {shown}, and the kernel computes a @ b + bias with no scaling"
+    return gemm.why_unsupported(a, b, bias[0] if bias else None)
+
+
+def _added_row(product: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """The add and the row in `a @ b + row`. Inductor would fuse those, after our pass."""
+    if len(product.users) != 1:
+        return None
+    (add,) = product.users
+    if add.target != aten.add.Tensor or add.kwargs:
+        return None
+    row = add.args[1] if add.args[0] is product else add.args[0]
+    if not isinstance(row, fx.Node) or not isinstance(row.meta.get("val"), torch.Tensor):
+        return None
+    bias, result = value(row), value(product)
+    fits = (
+        (bias.dtype, bias.device) == (result.dtype, result.device)
+        and bias.dim() == 1
+        and is_certain(bias.size(0) == result.size(-1))
+    )
+    return (add, row) if fits else None

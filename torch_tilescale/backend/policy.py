@@ -1,0 +1,56 @@
+"""Whether TileScale takes a candidate, or leaves it to Inductor."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torch_tilescale.backend.candidate import Candidate
+
+HOPPER = (9, 0)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Everything outside the graph that a decision depends on. Its `repr` keys Inductor's cache.
+
+    `force` takes all that can run, whatever its speed. `emulate` takes CPU tensors too.
+    `assume_hopper` decides for CPU tensors as if they were on an H100.
+    """
+
+    force: bool = False
+    emulate: bool = False
+    assume_hopper: bool = False
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> tuple["Policy", dict[str, object]]:
+        """The policy of `torch.compile`'s options and the environment, and Inductor's options."""
+        rest = dict(options)
+        force = rest.pop("force", False)
+        if not isinstance(force, bool):
+            raise TypeError(f"The option force is {force!r}; it must be True or False.")
+        setting = os.environ.get("TILESCALE_EMULATE", "")
+        if setting not in ("", "0", "1"):
+            raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
+        emulate = setting == "1"
+        return cls(force=force or emulate, emulate=emulate), rest
+
+    def why_left(self, candidate: Candidate) -> str | None:
+        """Why the candidate stays with Inductor, or None to take it."""
+        if isinstance(candidate.offer, str):
+            return candidate.offer
+        if candidate.nodes[-1].target == candidate.offer.target:
+            return None  # The user's own call of our op.
+        return self.why_not_on(candidate.device)
+
+    def why_not_on(self, device: torch.device) -> str | None:
+        if device.type == "cuda":
+            if torch.version.hip is None and torch.cuda.get_device_capability(device) == HOPPER:
+                return None
+            name = torch.cuda.get_device_name(device)
+            return f"the GPU is {name}, and TileScale has fast kernels for Hopper (sm_90) only"
+        if device.type == "cpu" and (self.emulate or self.assume_hopper):
+            return None
+        way_out = " (TILESCALE_EMULATE=1 runs them on the emulator)" if device.type == "cpu" else ""
+        return f"the tensors are on {device.type}, and the kernels need a Hopper GPU{way_out}"
