@@ -1,0 +1,106 @@
+// Vector copies, cp.async, stmatrix and atomics.
+#include "../memory.h"
+
+#include <cstring>
+
+#include "machine.h"
+
+namespace ts::host {
+namespace {
+
+struct StmatrixOperands {
+  int row_offset;
+  uint matrices[4];
+};
+
+// Lands the first `count` copies that the thread ever issued.
+void land_copies(Thread& thread, size_t count) {
+  if (count <= thread.copies_landed) return;
+  const auto end = thread.copies.begin() + (count - thread.copies_landed);
+  for (auto copy = thread.copies.begin(); copy != end; ++copy) {
+    uchar* const dst = thread.block->shared + copy->offset;
+    memset(dst, 0, kChunkBytes);
+    if (copy->valid_bytes) memcpy(dst, copy->source, copy->valid_bytes);
+    thread.block->chunks[copy->offset / kChunkBytes].loading = Chunk::idle;
+    write_chunk(thread, copy->offset, "a cp_async writes");
+  }
+  thread.copies.erase(thread.copies.begin(), end);
+  thread.copies_landed = count;
+}
+
+size_t copies_issued(const Thread& thread) { return thread.copies_landed + thread.copies.size(); }
+
+// Row r of each matrix is held by lanes 4r to 4r+3.
+void store_matrices(Warp& warp) {
+  const auto operands = [&](int lane) { return static_cast<const StmatrixOperands*>(warp.lanes[lane].operands); };
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const int offset = operands(lane)->row_offset;
+    write_chunk(warp.lanes[lane], offset, "stmatrix writes");
+    for (int pair = 0; pair < 4; ++pair) {
+      memcpy(self->block->shared + offset + 4 * pair, &operands(lane % 8 * 4 + pair)->matrices[lane / 8], 4);
+    }
+  }
+}
+
+// Really atomic, since launches from other host threads may add to the same tensor.
+template <typename T> void add_atomically(T* address, T value) {
+  check_access(address, sizeof(T), sizeof(T), true);
+  T seen, sum;
+  __atomic_load(address, &seen, __ATOMIC_RELAXED);
+  do sum = seen + value;
+  while (!__atomic_compare_exchange(address, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+}
+
+}  // namespace
+
+void copy_vector(void* dst, const void* src, int bytes) {
+  check_access(src, bytes, bytes, false);
+  check_access(dst, bytes, bytes, true);
+  memmove(dst, src, bytes);
+}
+
+}  // namespace ts::host
+
+namespace ts {
+
+using namespace host;
+
+void cp_async(void* dst, const void* src, int valid_bytes) {
+  const int offset = shared_offset(dst, kChunkBytes, kChunkBytes, "cp_async");
+  if (valid_bytes < 0 || valid_bytes > kChunkBytes)
+    fault(*self, "cp_async is given %d valid bytes; it takes 0 to 16.", valid_bytes);
+  if (valid_bytes) check_access(src, valid_bytes, kChunkBytes, false);
+  begin_load(*self->block, offset, kChunkBytes, Chunk::cp_async);
+  self->copies.push_back({offset, src, valid_bytes});
+}
+
+void cp_async_arrive(uint64_t* barrier) {
+  Mbarrier* const state = &find_mbarrier(barrier, *self->block, "cp_async_arrive");
+  const auto finish = [thread = self, count = copies_issued(*self), state] {
+    land_copies(*thread, count);
+    count_arrival(*thread, *state);
+  };
+  cluster->late_work.push_back({self->block->rank, state, finish});
+}
+
+void cp_async_wait_all() {
+  if (self->copies.empty()) return;
+  linger(self->block->rank);
+  land_copies(*self, copies_issued(*self));
+}
+
+void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
+  StmatrixOperands operands{shared_offset(row, kChunkBytes, kChunkBytes, "stmatrix"), {m0, m1, m2, m3}};
+  self->operands = &operands;
+  as_warp("stmatrix", [] {
+    require_whole_warp("stmatrix");
+    store_matrices(*self->warp);
+  });
+}
+
+void fence_proxy_async() { self->proxy_fenced_at = ++cluster->time; }
+
+void atomic_add(float* address, float value) { add_atomically(address, value); }
+void atomic_add(int* address, int value) { add_atomically(reinterpret_cast<uint*>(address), uint(value)); }
+
+}  // namespace ts

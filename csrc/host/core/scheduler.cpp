@@ -1,0 +1,129 @@
+// Chooses what happens next: a ready thread, else one that yielded, else one piece of late work.
+// Seed 0 prefers low warps and low blocks, so that those run as far ahead as they can.
+#include "../thread.h"
+#include "machine.h"
+
+namespace ts::host {
+namespace {
+
+constexpr uint kLoopStepsPerTurn = 256;
+constexpr int kAfterEveryBlock = 1 << 30;
+
+bool shuffling() { return cluster->launch->seed != 0; }
+
+// SplitMix64.
+uint random_below(size_t limit) {
+  uint64_t z = cluster->random_state += 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return uint((z ^ z >> 31) >> 32) % uint(limit);
+}
+
+Thread* take_lane(Warp& warp) {
+  const uint later_lanes = shuffling() ? warp.ready & ~0u << random_below(kWarpSize) : 0;
+  const int lane = __builtin_ctz(later_lanes ? later_lanes : warp.ready);
+  warp.ready &= ~(1u << lane);
+  return warp.lanes + lane;
+}
+
+Thread* take_ready_thread() {
+  const bool preempted = shuffling() && random_below(64) == 0;
+  if (self && self->warp->ready && !preempted) return take_lane(*self->warp);
+  const size_t count = cluster->warps.size();
+  size_t position = shuffling() ? random_below(count) : 0;
+  for (size_t tried = 0; tried < count; ++tried, position = position + 1 == count ? 0 : position + 1) {
+    if (cluster->warps[position]->ready) return take_lane(*cluster->warps[position]);
+  }
+  return nullptr;
+}
+
+bool finish_late_work() {
+  auto& queue = cluster->late_work;
+  auto chosen = queue.end();
+  size_t candidates = 0;
+  for (auto work = queue.begin(); work != queue.end(); ++work) {
+    if (work->barrier && work->barrier->waiters.empty()) continue;
+    ++candidates;
+    if (shuffling() ? random_below(candidates) == 0 : candidates == 1 || work->rank < chosen->rank) chosen = work;
+  }
+  if (!candidates) return false;
+  chosen->finish();
+  queue.erase(chosen);
+  return true;
+}
+
+void make_ready(Thread& thread) { thread.warp->ready |= thread.lane_bit(); }
+
+}  // namespace
+
+// Null when nothing more can happen.
+Thread* next_thread() {
+  do {
+    if (Thread* thread = take_ready_thread()) return thread;
+    if (!cluster->yielded.empty()) {
+      Thread* thread = cluster->yielded.front();
+      cluster->yielded.pop_front();
+      return thread;
+    }
+  } while (finish_late_work());
+  return nullptr;
+}
+
+// The fibers are abandoned where they stand.
+void stop(Outcome outcome) {
+  cluster->outcome = outcome;
+  self->fiber.switch_to(cluster->caller);
+  __builtin_unreachable();
+}
+
+// Returns once something has made this thread ready again.
+void suspend() {
+  Thread* const next = next_thread();
+  if (!next) {
+    for (const Block& block : cluster->blocks) {
+      if (!block.live_warps) continue;
+      cluster->report = "no thread can run.\n" + describe_threads();
+      stop(Outcome::deadlock);
+    }
+    stop(Outcome::finished);
+  }
+  Thread* const previous = self;
+  if (next == previous) return;
+  self = next;
+  previous->fiber.switch_to(next->fiber);
+}
+
+void run_others_for_good() {
+  suspend();
+  __builtin_unreachable();
+}
+
+// Follows a signal, so that whoever it frees acts before the sender's next access.
+void yield() {
+  cluster->yielded.push_back(self);
+  suspend();
+}
+
+// Returns when every other thread has gone as far as it can.
+void linger(int rank) {
+  cluster->late_work.push_back({rank, nullptr, [thread = self] { make_ready(*thread); }});
+  suspend();
+}
+
+void wake(Waiters& waiters) {
+  for (Thread* thread : waiters) make_ready(*thread);
+  waiters.clear();
+}
+
+void count_loop_step() {
+  if (++self->loop_steps % kLoopStepsPerTurn) return;
+  const double limit = cluster->launch->timeout_seconds;
+  if (std::chrono::duration<double>(std::chrono::steady_clock::now() - cluster->started).count() > limit) {
+    cluster->report = text("a while loop is still running after %g s (TILESCALE_EMULATOR_TIMEOUT).\n", limit);
+    cluster->report += describe_threads();
+    stop(Outcome::deadlock);
+  }
+  linger(kAfterEveryBlock);
+}
+
+}  // namespace ts::host

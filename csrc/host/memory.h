@@ -1,0 +1,27 @@
+// Twins of device/memory.cuh.
+#pragma once
+
+#include "base.h"
+
+namespace ts {
+
+namespace host {
+TS_EXPORT void copy_vector(void* dst, const void* src, int bytes);
+}
+
+template <int Bytes> void copy_vector(void* dst, const void* src) {
+  static_assert(Bytes == 1 || Bytes == 2 || Bytes == 4 || Bytes == 8 || Bytes == 16, "no vector has this size");
+  host::copy_vector(dst, src, Bytes);
+}
+
+TS_EXPORT void cp_async(void* dst, const void* src, int valid_bytes);
+TS_EXPORT void cp_async_arrive(uint64_t* barrier);
+TS_EXPORT void cp_async_wait_all();
+
+TS_EXPORT void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3);
+TS_EXPORT void fence_proxy_async();
+
+TS_EXPORT void atomic_add(float* address, float value);
+TS_EXPORT void atomic_add(int* address, int value);
+
+}  // namespace ts

@@ -1,0 +1,43 @@
+// Twins of device/thread.cuh.
+#pragma once
+
+#include "base.h"
+
+namespace ts {
+
+namespace host {
+TS_EXPORT void named_barrier(int id, int threads, bool waits);
+TS_EXPORT void grow_registers(int count);
+TS_EXPORT void shrink_registers(int count);
+TS_EXPORT void count_loop_step();
+}  // namespace host
+
+TS_EXPORT int thread_index();
+TS_EXPORT int block_index();
+TS_EXPORT int block_count();
+TS_EXPORT int warp_index();
+TS_EXPORT bool elect_one();
+
+TS_EXPORT void sync_warp();
+TS_EXPORT void sync_block();
+
+template <int Threads> struct NamedBarrier {
+  static_assert(Threads > 0 && Threads % 32 == 0, "a named barrier counts whole warps");
+  static void sync(int id) { host::named_barrier(id, Threads, true); }
+  static void arrive(int id) { host::named_barrier(id, Threads, false); }
+};
+
+TS_EXPORT void cluster_arrive();
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+TS_EXPORT void cluster_wait();
+
+template <int Count> void grow_registers() { host::grow_registers(Count); }
+template <int Count> void shrink_registers() { host::shrink_registers(Count); }
+
+// Orders events within a cluster. It does not measure time.
+TS_EXPORT int64_t clock();
+
+TS_EXPORT void* shared_memory(int byte_offset);
+TS_EXPORT uint shared_address(const void* pointer);
+
+}  // namespace ts
