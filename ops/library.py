@@ -5,18 +5,23 @@ from typing import Any
 
 import torch
 
-from torch_tilescale._torch_private import call_below_autocast
+from torch_tilescale._torch_private import call_below_autocast, hide_from_dynamo
 
 # Plain `define` and `impl` cost a few microseconds a call; `torch.library.custom_op` costs tens.
-LIBRARY: Any = torch.library.Library("tilescale", "DEF")
+_LIBRARY: Any = torch.library.Library("tilescale", "DEF")
 
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = LIBRARY.define(schema, tags=_TAGS)
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tilescale::{name}", fake, lib=LIBRARY)
+    name = _LIBRARY.define(schema, tags=_TAGS)
+    _implement(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilescale::{name}", fake, lib=_LIBRARY)
+
+
+def set_autograd(name: str, kernel: Callable[..., Any]) -> None:
+    """`kernel` takes the dispatch keys, and then the op's arguments."""
+    _implement(name, kernel, "Autograd", with_keyset=True)
 
 
 def autocast_like_matmul(name: str) -> None:
@@ -26,8 +31,13 @@ def autocast_like_matmul(name: str) -> None:
     def kernel_for(device_type: str) -> Callable[..., Any]:
         return lambda *args: call_below_autocast(op, *(_cast(arg, device_type) for arg in args))
 
-    LIBRARY.impl(name, kernel_for("cpu"), "AutocastCPU")
-    LIBRARY.impl(name, kernel_for("cuda"), "AutocastCUDA")
+    _implement(name, kernel_for("cpu"), "AutocastCPU")
+    _implement(name, kernel_for("cuda"), "AutocastCUDA")
+
+
+def _implement(name: str, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
+    hide_from_dynamo(kernel)
+    _LIBRARY.impl(name, kernel, key, with_keyset=with_keyset)
 
 
 def _cast(value: object, device_type: str) -> object:

@@ -17,7 +17,7 @@ def _gemm_out(a: Tensor, b: Tensor, bias: Tensor | None, *, out: Tensor) -> None
 
 
 library.define("gemm(Tensor a, Tensor b, Tensor? bias=None) -> Tensor", plans.gemm, _fake_gemm)
-library.LIBRARY.impl("gemm", differentiable_gemm, "Autograd", with_keyset=True)
+library.set_autograd("gemm", differentiable_gemm)
 library.autocast_like_matmul("gemm")
 
 # Private: it has no autograd and no autocast, and trusts that `out` overlaps no operand.

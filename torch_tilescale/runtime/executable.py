@@ -154,6 +154,9 @@ class Executable:
         return EmulatedLaunch(self._emulated, blocks, binding.args).run
 
 
+_torch_private.hide_from_dynamo(Executable.__call__)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
