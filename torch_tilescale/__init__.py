@@ -26,6 +26,8 @@ __all__ = [
     "CompileError",
     "DeadlockError",
     "DeviceError",
+    "EmulatorDeadlock",
+    "EmulatorError",
     "LayoutError",
     "ProgramError",
     "ResourceError",
@@ -37,6 +39,8 @@ __all__ = [
 ]
 
 _LAZY = {
+    "EmulatorDeadlock": "torch_tilescale.runtime.emulator",
+    "EmulatorError": "torch_tilescale.runtime.emulator",
     "compile": "torch_tilescale.runtime.jit",
     "explain": "torch_tilescale.backend.explain",
     "jit": "torch_tilescale.runtime.jit",
@@ -44,6 +48,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from torch_tilescale.backend.explain import explain
+    from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError
     from torch_tilescale.runtime.jit import compile, jit
 else:
 
