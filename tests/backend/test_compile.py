@@ -133,7 +133,7 @@ def test_cuda_graphs_replay_forward_and_backward_on_new_data(randn, assert_near)
     )
 
     def mlp(x):
-        return F.linear(F.linear(x, first).relu(), second)
+        return F.linear(F.silu(F.linear(x, first)), second)
 
     def step(fn, x, gradient):
         torch.compiler.cudagraph_mark_step_begin()
@@ -144,7 +144,6 @@ def test_cuda_graphs_replay_forward_and_backward_on_new_data(randn, assert_near)
 
     counters.clear()
     compiled = torch.compile(mlp, backend="tilescale", mode="reduce-overhead", fullgraph=True)
-    code = []
     for index in range(5):
         args = randn(384, 256, device="cuda"), randn(384, 256, device="cuda")
         if index == 0:
