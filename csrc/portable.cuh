@@ -3,6 +3,14 @@
 
 namespace ts {
 
+template <typename To, typename From> TS_DEVICE To from_bits(From bits) {
+  union {
+    From from;
+    To to;
+  } both = {bits};
+  return both.to;
+}
+
 // A ring position counts through two laps, so that one integer holds both slot and phase.
 template <int Depth> TS_DEVICE int ring_slot(int position) { return position < Depth ? position : position - Depth; }
 template <int Depth> TS_DEVICE int ring_phase(int position) { return position >= Depth; }
@@ -25,6 +33,9 @@ TS_DEVICE uint64_t advance(uint64_t descriptor, int bytes) {
 // Two 16-bit values in one register; `low` lands in the low half.
 template <typename T> TS_DEVICE uint join(T low, T high) { return uint(low.bits) | uint(high.bits) << 16; }
 
+// wgmma takes a 16-bit operand as pairs in 32-bit registers.
+TS_DEVICE uint* as_words(void* pairs) { return static_cast<uint*>(pairs); }
+
 template <typename T> TS_DEVICE void round_pair(T* pair, float low, float high) {
   const uint packed = pack<T>(low, high);
   pair[0].bits = ushort(packed);
@@ -35,4 +46,14 @@ template <typename T> TS_DEVICE void round_pair(T* pair, float low, float high) 
 TS_DEVICE int quotient(int a, int b) { return uint(a) / uint(b); }
 TS_DEVICE int remainder(int a, int b) { return uint(a) % uint(b); }
 
+// Python's division, which rounds down whatever the signs.
+template <typename T> TS_DEVICE T floor_quotient(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <typename T> TS_DEVICE T floor_remainder(T a, T b) { return a - floor_quotient(a, b) * b; }
+
 }  // namespace ts
+
+// TVM's printer spells the special values this way.
+#define CUDART_INF_F ts::from_bits<float>(0x7f800000u)
+#define CUDART_NAN_F ts::from_bits<float>(0x7fffffffu)
+#define CUDART_INF ts::from_bits<double>(0x7ff0000000000000ull)
+#define CUDART_NAN ts::from_bits<double>(0x7ff8000000000000ull)

@@ -1,0 +1,1 @@
+"""Tile IR: our own statements, holding TVM's scalar expressions."""

@@ -1,0 +1,57 @@
+"""Proofs about integer expressions, from the ranges of their variables."""
+
+from torch_tilescale.lowering.dtypes import is_float
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.nodes import For, Let, Parallel, Program, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr, Var, sym
+from torch_tilescale.lowering.ir.walk import walk
+
+INT32_MAX = 2**31 - 1
+
+
+class Bounds:
+    def __init__(self, program: Program) -> None:
+        self._analyzer = sym.Analyzer()
+        for size in program.sizes:
+            self.assume(size, 0, INT32_MAX)
+        for axis, extent in zip(program.block_axes, program.grid, strict=True):
+            self.assume(axis, 0, self.range(extent)[1] - 1)
+        self.assume(program.thread, 0, 1023)
+        for stmt in walk(program.body):
+            self.learn(stmt)
+
+    def assume(self, var: Var, low: int, high: int) -> None:
+        self._analyzer.update(var, sym.ConstIntBound(low, max(low, high)), override=True)
+
+    def learn(self, stmt: Stmt) -> None:
+        """Take in the ranges of the variables that a statement binds."""
+        if isinstance(stmt, For) and self.range(stmt.step)[0] >= 0:
+            self.assume(stmt.var, self.range(stmt.start)[0], self.range(stmt.stop)[1] - 1)
+        elif isinstance(stmt, Parallel):
+            for axis, extent in zip(stmt.axes, stmt.extents, strict=True):
+                self.assume(axis, 0, extent - 1)
+        elif isinstance(stmt, Let) and scalar.dtype_of(stmt.var) == "int32":
+            self.assume(stmt.var, *(stmt.within or self.range(stmt.value)))
+
+    def range(self, expr: Expr | int) -> tuple[int, int]:
+        if (value := scalar.as_int(expr)) is not None:
+            return value, value
+        bound = self._analyzer.const_int_bound(expr)
+        return int(bound.min_value), int(bound.max_value)
+
+    def simplify(self, expr: Expr | int) -> Expr:
+        expr = scalar.lift(expr)
+        return self._analyzer.simplify(expr) if _is_integer_arithmetic(expr) else expr
+
+    def proves(self, condition: Expr) -> bool:
+        return scalar.as_int(self.simplify(condition)) == 1
+
+    def divides(self, divisor: int, expr: Expr | int) -> bool:
+        residues = self._analyzer.modular_set(scalar.lift(expr))
+        return bool(residues.coeff % divisor == 0 and residues.base % divisor == 0)
+
+
+def _is_integer_arithmetic(expr: Expr) -> bool:
+    """TVM's float rewrites ignore rounding and NaN, and its unsigned ones ignore wrapping."""
+    dtypes = {str(getattr(node.ty, "dtype", "uint64")) for node in scalar.nodes(expr)}
+    return not any(is_float(dtype) or dtype.startswith("uint") for dtype in dtypes)

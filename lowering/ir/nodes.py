@@ -1,0 +1,311 @@
+"""The statements of a tile program, and the lower-level ones that passes turn them into."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.errors import Location
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
+from torch_tilescale.lowering.launch import SharedBlock, TensorMapArg
+from torch_tilescale.lowering.layout.fragment import FragmentLayout
+from torch_tilescale.lowering.layout.shared import SharedLayout
+from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.schedule.outline import Space
+from torch_tilescale.lowering.schedule.plan import Plan
+
+Engine = Literal["tma", "cp_async", "sync"]
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Names are unique in a program; the compiler's own hold a dot, which a user's cannot.
+    Only a global buffer has strides or run-time sizes."""
+
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    space: Space
+    strides: tuple[Expr, ...] = ()
+    where: Location | None = None
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(int(scalar.lift(size).value) for size in self.shape)
+
+    @property
+    def element_bytes(self) -> int:
+        return BYTES[self.dtype]
+
+    @functools.cached_property
+    def shared_layout(self) -> SharedLayout:
+        return SharedLayout.for_tile(self.extents, self.element_bytes)
+
+    @functools.cached_property
+    def _handle(self) -> Var:
+        return tirx.decl_buffer((1,) * len(self.shape), self.dtype, self.name, layout=None)
+
+    def load(self, *indices: Expr | int) -> Expr:
+        return tirx.BufferLoad(self._handle, [scalar.lift(index) for index in indices])
+
+    def address(self, *indices: Expr | int) -> Expr:
+        return tirx.address_of(self.load(*indices))
+
+    def whole(self) -> "Region":
+        return Region(self, (scalar.const(0),) * len(self.shape), self.extents)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    extents: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extents, without the dimensions of one element."""
+        return tuple(extent for extent in self.extents if extent != 1)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.buffer.space != "global" and self.extents == self.buffer.extents
+
+    def element(self, indices: Sequence[Expr | int]) -> list[Expr]:
+        """The buffer's indices for a position in `shape`."""
+        rest = iter(indices)
+        pairs = zip(self.origin, self.extents, strict=True)
+        return [start if extent == 1 else start + next(rest) for start, extent in pairs]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stmt:
+    """`id` is the name by which a schedule places the statement."""
+
+    where: Location | None = None
+    id: str | None = None
+
+
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Stmt):
+    """`within` is a range that the value is known to lie in, both ends included."""
+
+    var: Var
+    value: Expr
+    within: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stmt):
+    """With `atomic`, the value is added to the element."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    atomic: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Stmt):
+    """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use."""
+
+    src: Region
+    dst: Region
+    prefer: Engine | None = None
+    engine: Engine = "tma"
+
+
+@dataclass(frozen=True, eq=False)
+class Fill(Stmt):
+    dst: Region
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Stmt):
+    src: Region
+    dst: Region
+    operator: Literal["sum", "max"]
+    dim: int
+    reverse: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Stmt):
+    """`c += a @ b`, or `c = a @ b` where `clear` holds. `split` is the axis for warpgroups."""
+
+    a: Region
+    b: Region
+    c: Region
+    transpose_a: bool
+    transpose_b: bool
+    clear: Expr
+    split: Literal["m", "n"] | None = None
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        m, n = self.c.extents[-2:]
+        return m, n, self.a.extents[-2 if self.transpose_a else -1]
+
+
+@dataclass(frozen=True, eq=False)
+class Parallel(Stmt):
+    """`key` names the loop in the table of layouts."""
+
+    axes: tuple[Var, ...]
+    extents: tuple[int, ...]
+    body: Body
+
+    @property
+    def key(self) -> str:
+        return f"loop {self.axes[0].name}"
+
+
+@dataclass(frozen=True, eq=False)
+class For(Stmt):
+    """`stages` is how many versions a pipelined loop asks for; None leaves it to the compiler."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    body: Body
+    step: Expr = field(default_factory=lambda: scalar.const(1))
+    kind: Literal["serial", "unroll", "pipelined"] = "serial"
+    stages: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class While(Stmt):
+    condition: Expr
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class If(Stmt):
+    condition: Expr
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Stmt):
+    """Statements that a schedule places as one. If `divergent`, threads may take different paths
+    through them, so no barrier can stand inside."""
+
+    body: Body
+    divergent: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Role(Stmt):
+    """What one role's threads run. `thread` and `warp` count within a team."""
+
+    name: str
+    thread: Var
+    warp: Var
+    team: Expr
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Placed(Stmt):
+    """Statements at their place in a role's list, `lag` steps behind the loop.
+
+    `slots` gives the version of each pipeline's buffers to use, and `produces` names those that
+    it holds as their producer. An asynchronous load signals `barrier`, and with a
+    `multicast_rank` this block loads its share for the whole cluster.
+    """
+
+    body: Body
+    slots: Mapping[str, Expr] = field(default_factory=dict)
+    produces: tuple[str, ...] = ()
+    lag: int = 0
+    in_turn: bool = False
+    barrier: Expr | None = None
+    multicast_rank: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Boundary(Stmt):
+    """A software pipeline moves on one step, a scope begins or ends, or a tile ends."""
+
+    of: Literal["step", "scope", "tile"]
+
+
+@dataclass(frozen=True)
+class Access:
+    """`by` is the agent. "apart" accesses cannot disturb each other: atomics, or each warp in its
+    own part. A "handoff" gives a pipeline's slot to the other side."""
+
+    buffer: str
+    writes: bool
+    by: Literal["threads", "apart", "tma", "wgmma", "handoff"] = "threads"
+    as_producer: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Stmt):
+    """Selected instructions, with the accesses from which waits and fences are placed."""
+
+    body: Body
+    accesses: tuple[Access, ...]
+    lag: int = 0
+    in_turn: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Stmt):
+    name: str
+    args: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Stmt):
+    """Registers, from here to the end of the enclosing block."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Comment(Stmt):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel at any stage. Tracing fills the fields down to `where`; passes fill the rest."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    sizes: tuple[Var, ...]
+    grid: tuple[Expr, ...]
+    block_axes: tuple[Var, ...]
+    threads: int
+    thread: Var
+    buffers: Mapping[str, Buffer]
+    body: Body
+    where: Location | None = None
+
+    schedule: WSSchedule | None = None
+    schedule_where: Location | None = None
+    unaligned: frozenset[str] = frozenset()
+    plan: Plan | None = None
+    fragment_layouts: Mapping[str, Mapping[str, FragmentLayout]] = field(default_factory=dict)
+    shared: tuple[SharedBlock, ...] = ()
+    blocks: Expr | None = None
+    tensor_maps: Mapping[Var, TensorMapArg] = field(default_factory=dict)
+    helpers: tuple[str, ...] = ()
+
+    @property
+    def verified(self) -> Plan:
+        assert self.plan is not None, "this pass runs after the schedule is verified"
+        return self.plan

@@ -1,0 +1,159 @@
+"""Visiting and rewriting statements, and finding what they read and write."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Copy,
+    Fill,
+    Gemm,
+    If,
+    Region,
+    Scan,
+    Stmt,
+    Store,
+)
+from torch_tilescale.lowering.ir.scalar import Expr, Var
+
+_S = TypeVar("_S", bound=Stmt)
+_BODIES = ("body", "otherwise")
+_BINDERS = ("var", "axes", "thread", "warp")
+
+
+def children(stmt: Stmt) -> Body:
+    return tuple(child for name in _BODIES for child in getattr(stmt, name, ()))
+
+
+def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    for stmt in body:
+        yield stmt
+        yield from walk(children(stmt))
+
+
+def map_bodies(stmt: _S, change: Callable[[Body], Iterable[Stmt]]) -> _S:
+    bodies: dict[str, Any] = {
+        name: tuple(change(getattr(stmt, name))) for name in _BODIES if hasattr(stmt, name)
+    }
+    return dataclasses.replace(stmt, **bodies) if bodies else stmt
+
+
+def transform(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
+    """Replace every statement, innermost first."""
+    inner_first = (map_bodies(stmt, lambda inner: transform(inner, change)) for stmt in body)
+    return tuple(new for stmt in inner_first for new in change(stmt))
+
+
+def _operands(stmt: Stmt) -> dict[str, Any]:
+    return {k: v for k, v in vars(stmt).items() if k not in _BODIES and k not in _BINDERS}
+
+
+def expressions(stmt: Stmt) -> list[Expr]:
+    """The expressions that a statement evaluates itself, apart from those of its children."""
+
+    def found(value: Any) -> Iterator[Expr]:
+        if isinstance(value, Region):
+            yield from value.origin
+        elif isinstance(value, (tuple, dict)):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from found(item)
+        elif scalar.is_expr(value):
+            yield value
+
+    return list(found(_operands(stmt)))
+
+
+def map_operands(
+    stmt: _S,
+    on_expr: Callable[[Expr], Expr],
+    on_buffer: Callable[[Buffer], Buffer] = lambda buffer: buffer,
+) -> _S:
+    """Rewrite a statement's own expressions and buffers."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, Region):
+            return Region(on_buffer(value.buffer), changed(value.origin), value.extents)
+        if isinstance(value, Buffer):
+            return on_buffer(value)
+        if isinstance(value, tuple):
+            return tuple(map(changed, value))
+        if isinstance(value, dict):
+            return {key: changed(item) for key, item in value.items()}
+        return on_expr(value) if scalar.is_expr(value) else value
+
+    return dataclasses.replace(stmt, **changed(_operands(stmt)))
+
+
+def substitute(body: Body, values: Mapping[Var, Expr | int]) -> Body:
+    return transform(body, lambda s: [map_operands(s, lambda e: scalar.substitute(e, values))])
+
+
+def rename(body: Body, buffers: Mapping[str, Buffer]) -> Body:
+    """Use other buffers in place of the named ones."""
+
+    def load(old: Expr) -> Expr:
+        new = buffers.get(old.source.name)
+        return new.load(*old.indices) if new else old
+
+    def change(stmt: Stmt) -> list[Stmt]:
+        return [
+            map_operands(
+                stmt,
+                lambda expr: scalar.rewrite(expr, scalar.Load, load),
+                lambda buffer: buffers.get(buffer.name, buffer),
+            )
+        ]
+
+    return transform(body, change) if buffers else body
+
+
+def loaded(exprs: Iterable[Expr]) -> set[str]:
+    return {str(load.source.name) for expr in exprs for load in scalar.loads(expr)}
+
+
+def own_reads(stmt: Stmt) -> set[str]:
+    names = loaded(expressions(stmt))
+    if isinstance(stmt, (Copy, Scan)):
+        names.add(stmt.src.buffer.name)
+    elif isinstance(stmt, Gemm):
+        names |= {stmt.a.buffer.name, stmt.b.buffer.name}
+        if scalar.as_int(stmt.clear) != 1:
+            names.add(stmt.c.buffer.name)
+    elif isinstance(stmt, Store) and stmt.atomic:
+        names.add(stmt.buffer.name)
+    return names
+
+
+def target(stmt: Stmt) -> Region | None:
+    """The region that a statement itself writes."""
+    if isinstance(stmt, (Copy, Fill, Scan)):
+        return stmt.dst
+    if isinstance(stmt, Gemm):
+        return stmt.c
+    if isinstance(stmt, Store):
+        return Region(stmt.buffer, stmt.indices, (1,) * len(stmt.indices))
+    return None
+
+
+def reads(body: Iterable[Stmt]) -> set[str]:
+    return {name for stmt in walk(body) for name in own_reads(stmt)}
+
+
+def writes(body: Iterable[Stmt]) -> set[str]:
+    return {region.buffer.name for region in map(target, walk(body)) if region}
+
+
+def touches(body: Body) -> set[str]:
+    return reads(body) | writes(body)
+
+
+def unguard(stmt: Stmt) -> tuple[list[Expr], Stmt]:
+    """Split a checked operation into its guards and the statement that carries its id."""
+    guards = []
+    while isinstance(stmt, If) and stmt.id is None:
+        guards.append(stmt.condition)
+        (stmt,) = stmt.body
+    return guards, stmt

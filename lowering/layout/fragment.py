@@ -1,0 +1,179 @@
+"""How a tile is spread over threads and registers.
+
+An index along each dimension is written in mixed radix, and each digit is also a digit of either
+the thread number or the register number. In a 64x8 accumulator, row 16w + 8h + r and column
+2q + e sit in register 2h + e of thread 32w + 4r + q. Thread digits that no dimension uses hold
+copies. The arithmetic works on integers, arrays and IR expressions alike.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
+from torch_tilescale.lowering.sizes import ceildiv
+
+
+@dataclass(frozen=True)
+class Digit:
+    extent: int
+    stride: int
+    in_thread: bool
+
+
+def _thread(extent: int, stride: int) -> Digit:
+    return Digit(extent, stride, in_thread=True)
+
+
+def _register(extent: int, stride: int) -> Digit:
+    return Digit(extent, stride, in_thread=False)
+
+
+@dataclass(frozen=True)
+class FragmentLayout:
+    """`digits` lists each dimension's digits, outermost first. They may count past `shape`;
+    those places hold nothing."""
+
+    shape: tuple[int, ...]
+    threads: int
+    digits: tuple[tuple[Digit, ...], ...]
+
+    def __post_init__(self) -> None:
+        counting = tuple(tuple(d for d in dim if d.extent > 1) for dim in self.digits)
+        object.__setattr__(self, "digits", counting)
+
+    def _digits(self, in_thread: bool) -> list[Digit]:
+        chosen = (d for dim in self.digits for d in dim if d.in_thread == in_thread)
+        return sorted(chosen, key=lambda digit: digit.stride)
+
+    @property
+    def registers(self) -> int:
+        return math.prod(digit.extent for digit in self._digits(in_thread=False))
+
+    @property
+    def covered(self) -> tuple[int, ...]:
+        return tuple(math.prod(digit.extent for digit in dim) for dim in self.digits)
+
+    @property
+    def run(self) -> int:
+        """How many neighbours along the last dimension are also neighbours in registers."""
+        last = self.digits[-1][-1] if self.digits and self.digits[-1] else None
+        return last.extent if last and not last.in_thread and last.stride == 1 else 1
+
+    def element(self, thread: Any, register: Any) -> list[Any]:
+        """The indices of the element that this thread holds in this register."""
+        indices = []
+        for dim in self.digits:
+            index = 0
+            for digit in dim:
+                number = thread if digit.in_thread else register
+                index = index * digit.extent + number // digit.stride % digit.extent
+            indices.append(index)
+        return indices
+
+    def register(self, indices: Sequence[Any]) -> Any:
+        """The register that holds an element, in whichever threads hold it."""
+        register = 0
+        for index, dim in zip(indices, self.digits, strict=True):
+            place = 1
+            for digit in reversed(dim):
+                if not digit.in_thread:
+                    register = register + index // place % digit.extent * digit.stride
+                place *= digit.extent
+        return register
+
+    def copy_number(self, thread: Any) -> Any:
+        """Zero in exactly one of the threads that hold the same elements."""
+        number, place = 0, 1
+        for digit in [*self._digits(in_thread=True), _thread(1, self.threads)]:
+            if digit.stride > place:
+                number = number + thread % digit.stride // place
+            place = digit.stride * digit.extent
+        return number
+
+    def project(self, dims: Sequence[int | None]) -> "FragmentLayout":
+        """The layout of a tile indexed by some of these dimensions, in the order given.
+
+        None stands for a new dimension of one element.
+        """
+        kept = [() if dim is None else self.digits[dim] for dim in dims]
+        strides, place = {}, 1
+        for digit in self._digits(in_thread=False):
+            if any(digit in dim for dim in kept):
+                strides[digit] = place
+                place *= digit.extent
+        digits = tuple(tuple(replace(d, stride=strides.get(d, d.stride)) for d in x) for x in kept)
+        shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
+        return FragmentLayout(shape, self.threads, digits)
+
+    def squeezed(self) -> "FragmentLayout":
+        return self.project([dim for dim, extent in enumerate(self.shape) if extent != 1])
+
+    def reshaped(self, shape: Sequence[int]) -> "FragmentLayout":
+        """The same layout for a shape that differs only in dimensions of one element."""
+        dims = iter(dim for dim, extent in enumerate(self.shape) if extent != 1)
+        return self.project([None if extent == 1 else next(dims) for extent in shape])
+
+    def __str__(self) -> str:
+        def show(digit: Digit) -> str:
+            return f"{digit.extent}@{'t' if digit.in_thread else 'r'}{digit.stride}"
+
+        return " x ".join(f"[{' '.join(map(show, dim))}]" for dim in self.digits)
+
+
+def accumulator(rows: int, columns: int, down: int, across: int) -> FragmentLayout:
+    """wgmma's result, with `down` x `across` warpgroups each holding a rectangle."""
+    width = columns // across
+    row_digits = (
+        _thread(down, WARPGROUP),
+        _register(rows // down // WGMMA_ROWS, width // 2),
+        _thread(4, WARP),
+        _register(2, 2),
+        _thread(8, 4),
+    )
+    column_digits = (
+        _thread(across, WARPGROUP * down),
+        _register(width // 8, 4),
+        _thread(4, 1),
+        _register(2, 1),
+    )
+    return FragmentLayout((rows, columns), WARPGROUP * down * across, (row_digits, column_digits))
+
+
+def left_operand(rows: int, depth: int, down: int, across: int) -> FragmentLayout:
+    """wgmma's A in registers: as an accumulator, with a copy for each warpgroup across."""
+    return replace(accumulator(rows, depth, down, 1), threads=WARPGROUP * down * across)
+
+
+def warpgroup_split(layout: FragmentLayout) -> tuple[int, int] | None:
+    """The (down, across) that make this an accumulator's layout, if any do."""
+    groups = layout.threads // WARPGROUP
+    for down in range(1, groups + 1):
+        across = groups // down
+        if len(layout.shape) == 2 and layout == accumulator(*layout.shape, down, across):
+            return (down, across) if layout.covered == layout.shape else None
+    return None
+
+
+def coalesced(shape: Sequence[int], threads: int, vector: int) -> FragmentLayout:
+    """Neighbouring threads hold neighbouring runs of up to `vector` elements."""
+    shape = tuple(shape)
+    while vector > 1 and (not shape or shape[-1] % vector or math.prod(shape) < threads * vector):
+        vector //= 2
+    digits: list[tuple[Digit, ...]] = []
+    thread_stride, register_stride = 1, vector
+    for dim in reversed(range(len(shape))):
+        run = vector if dim == len(shape) - 1 else 1
+        count, free = shape[dim] // run, threads // thread_stride
+        used = math.gcd(count, free)
+        if math.prod(shape[:dim]) < free // used or used < min(8, count // 2):
+            # Too few threads divide it evenly, so let some of them hang over the edge.
+            used = next((n for n in range(count, free) if free % n == 0), free)
+        rounds = ceildiv(count, used)
+        digits.insert(
+            0, (_register(rounds, register_stride), _thread(used, thread_stride), _register(run, 1))
+        )
+        thread_stride *= used
+        register_stride *= rounds
+    return FragmentLayout(shape, threads, tuple(digits))

@@ -1,0 +1,48 @@
+"""The table of the machine: capacities that schedules must fit, and rates that rank them."""
+
+from dataclasses import dataclass
+
+WARP = 32
+WARPGROUP = 128
+WARPGROUP_WARPS = WARPGROUP // WARP
+WGMMA_ROWS = 64
+WGMMA_DEPTH = 16
+WGMMA_MAX_COLUMNS = 256
+TMA_MAX_BOX = 256
+TMA_MAX_RANK = 5
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates are per multiprocessor and per cycle, and latencies in cycles, unless named."""
+
+    name: str = "H100"
+    arch: str = "sm_90a"
+    multiprocessors: int = 132
+    shared_bytes: int = 232_448
+    registers: int = 65_536
+    thread_registers: int = 255
+    named_barriers: int = 16
+    resident_warps: int = 64
+
+    cycles_per_microsecond: float = 1755.0
+    tensor_flops: float = 4096.0
+    shared_bandwidth: float = 128.0
+    l2_bandwidth: float = 60.0
+    store_bandwidth: float = 24.0
+    chip_l2_bandwidth: float = 4600.0
+    chip_memory_bandwidth: float = 1600.0
+    lanes: float = 128.0
+    launch_latency: float = 3000.0
+    cluster_latency: float = 500.0
+    block_latency: float = 1500.0
+    load_latency: float = 1000.0
+    gemm_latency: float = 100.0
+    sync_latency: float = 30.0
+    # The exponent of the norm by which limits combine; infinity would take the worst alone.
+    overlap: float = 6.0
+    # Large kernels are limited by power, so moving a byte from L2 costs clock speed.
+    l2_byte_cycles: float = 0.002
+
+
+H100 = Machine()

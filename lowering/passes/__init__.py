@@ -1,0 +1,1 @@
+"""The passes. Each takes a program and returns a new one."""

@@ -1,0 +1,98 @@
+"""Deals the program's grid of tiles out to blocks: persistence, panels and clusters."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
+from torch_tilescale.lowering.ir.build import value_of
+from torch_tilescale.lowering.ir.nodes import Body, Boundary, For, If, Let, Program, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr, tirx
+
+
+class TileOrder:
+    """Tiles are numbered by cluster: `cluster` neighbours along one axis share a number."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._grid = program, program.verified.schedule.grid
+        self._bounds = Bounds(program)
+        cluster, axis = self._grid.cluster, self._grid.cluster_axis
+        extents = [tirx.max(n, 0) if self._bounds.range(n)[0] < 0 else n for n in program.grid]
+        if cluster > 1:
+            extents[axis] = (extents[axis] + cluster - 1) // cluster
+        self.blocks = functools.reduce(operator.mul, extents) * cluster
+        self.setup: list[Stmt] = []
+        self._counts = [
+            self._let(self.setup, f"{a.name}_count", n)
+            for a, n in zip(program.block_axes, extents, strict=True)
+        ]
+        self._block = self._let(self.setup, "block", value_of("block_index"))
+        self.rank = self._let(self.setup, "cluster_rank", self._block % cluster, cluster - 1)
+        self._ragged = cluster > 1 and not self._bounds.divides(cluster, program.grid[axis])
+        self._in_grid = scalar.var("in_grid", "bool")
+
+    @staticmethod
+    def _let(body: list[Stmt], name: str, value: Expr, most: int = INT32_MAX) -> Expr:
+        if scalar.as_int(value) is not None or isinstance(value, tirx.Var):
+            return value
+        let = Let(scalar.var(name), value, (0, most))
+        body.append(let)
+        return let.var
+
+    def for_each_tile(self, work: Callable[[Body], Body]) -> Body:
+        """Run `work` on this block's tiles. It is given the statements that bind the grid's axes."""
+        first = self._block // self._grid.cluster
+        if not self._grid.persistent:
+            return work(self._coordinates(first))
+        body: list[Stmt] = []
+        step = self._let(body, "blocks", value_of("block_count")) // self._grid.cluster
+        tile, total = scalar.var("tile"), functools.reduce(operator.mul, self._counts)
+        each = (*work(self._coordinates(tile)), Boundary("tile"))
+        return (*body, For(tile, first, total, each, step))
+
+    def _coordinates(self, tile: Expr) -> Body:
+        body: list[Stmt] = []
+        counts, positions = self._counts, []
+        if self._grid.panel:
+            plane = self._let(body, "plane", counts[0] * counts[1])
+            in_plane = tile if len(counts) == 2 else self._let(body, "in_plane", tile % plane)
+            positions = self._in_panels(body, in_plane)
+            tile = tile // plane
+        for count in counts[len(positions) :]:
+            positions.append(tile if len(positions) == len(counts) - 1 else tile % count)
+            tile = tile // count
+        for number, (axis, extent) in enumerate(
+            zip(self._program.block_axes, self._program.grid, strict=True)
+        ):
+            position = positions[number]
+            if self._grid.cluster > 1 and number == self._grid.cluster_axis:
+                position = position * self._grid.cluster + self.rank
+                if self._ragged:  # A block past the edge repeats the last tile, and stores nothing.
+                    position = self._let(body, f"{axis.name}_unclamped", position)
+                    body.append(Let(self._in_grid, position < extent))
+                    position = tirx.min(position, extent - 1)
+            body.append(Let(axis, position, self._bounds.range(axis)))
+        return tuple(body)
+
+    def _in_panels(self, body: list[Stmt], tile: Expr) -> list[Expr]:
+        width, axis = self._grid.panel, self._grid.panel_axis
+        across, along = self._counts[axis], self._counts[1 - axis]
+        panel = self._let(body, "panel", tile // (along * width))
+        offset = self._let(body, "in_panel", tile - panel * (along * width))
+        used = self._let(body, "panel_width", tirx.min(across - panel * width, width), width)
+        step = self._let(body, "panel_step", offset // used)
+        # Alternate panels run backwards, starting on the operands that the last one left in L2.
+        sweep = tirx.Select(scalar.equals(panel % 2, 0), step, along - 1 - step)
+        positions = [panel * width + (offset - step * used), sweep]
+        return positions[:: -1 if axis else 1]
+
+    def guard_stores(self, body: Body) -> Body:
+        """Keep blocks past the grid's edge from writing global memory."""
+
+        def guarded(stmt: Stmt) -> list[Stmt]:
+            region = walk.target(stmt)
+            stores = region is not None and region.buffer.space == "global"
+            return [If(self._in_grid, (stmt,), where=stmt.where) if stores else stmt]
+
+        return walk.transform(body, guarded) if self._ragged else body

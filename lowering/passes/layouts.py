@@ -1,0 +1,234 @@
+"""Infers which thread holds each element of a fragment, and which runs each parallel iteration.
+
+Gemms fix the layouts of their operands. Copies and parallel loops pass layouts on to whatever
+they touch. What nothing fixes is spread for wide, coalesced accesses.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from torch_tilescale.lowering.errors import LayoutError, Location
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Copy,
+    Gemm,
+    Parallel,
+    Program,
+    Stmt,
+    Store,
+)
+from torch_tilescale.lowering.ir.scalar import Expr
+from torch_tilescale.lowering.ir.show import show_expr
+from torch_tilescale.lowering.launch import ALIGNMENT
+from torch_tilescale.lowering.layout.fragment import (
+    FragmentLayout,
+    accumulator,
+    coalesced,
+    left_operand,
+)
+from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
+
+
+def infer_layouts(program: Program) -> Program:
+    plan = program.verified
+    layouts = {}
+    for name, role in plan.roles.items():
+        operations = [node.id for node in plan.operations(name)]
+        layouts[name] = layouts_for(program, operations, role.team_warps * WARP)
+    return replace(program, fragment_layouts=layouts)
+
+
+def layouts_for(
+    program: Program, operations: Sequence[str], threads: int
+) -> dict[str, FragmentLayout]:
+    """The layouts of these operations' fragments and parallel loops, over this many threads."""
+    body = tuple(stmt for stmt in walk.walk(program.body) if stmt.id in operations)
+    return _Inference(program, body, threads).solve()
+
+
+def fragment_accesses(
+    program: Program, loop: Parallel
+) -> Iterator[tuple[Buffer, Sequence[Expr], Stmt, bool]]:
+    """Each fragment element that the loop uses: buffer, indices, statement, and if it is written."""
+    for stmt in walk.walk(loop.body):
+        if isinstance(stmt, Store) and stmt.buffer.space == "fragment":
+            yield stmt.buffer, stmt.indices, stmt, True
+        for expr in walk.expressions(stmt):
+            for load in scalar.loads(expr):
+                if (buffer := program.buffers[load.source.name]).space == "fragment":
+                    yield buffer, list(load.indices), stmt, False
+
+
+def _loop_dims(loop: Parallel, buffer: Buffer, indices: Sequence[Expr]) -> list[int | None] | None:
+    """The loop's dimension that runs along each of the buffer's, if the indices are that plain."""
+    dims: list[int | None] = []
+    for index, size in zip(indices, buffer.extents, strict=True):
+        dim = next((d for d, axis in enumerate(loop.axes) if axis.same_as(index)), None)
+        if size != 1 and (dim is None or dim in dims or loop.extents[dim] != size):
+            return None
+        dims.append(None if size == 1 else dim)
+    return dims
+
+
+class _Inference:
+    def __init__(self, program: Program, body: Body, threads: int) -> None:
+        self._program, self._threads = program, threads
+        self._statements = list(walk.walk(body))
+        self._loops = [s for s in self._statements if isinstance(s, Parallel)]
+        self._layouts: dict[str, FragmentLayout] = {}
+        self._origins: dict[str, Location | None] = {}
+
+    def solve(self) -> dict[str, FragmentLayout]:
+        for gemm in (s for s in self._statements if isinstance(s, Gemm)):
+            self._anchor(gemm)
+        touched = (
+            self._program.buffers[name] for name in sorted(walk.touches(tuple(self._statements)))
+        )
+        free = [(b.name, b.extents, b.where, [b]) for b in touched if b.space == "fragment"]
+        for loop in self._loops:
+            buffers = [self._program.buffers[name] for name in walk.touches(loop.body)]
+            free.append((loop.key, loop.extents, loop.where, buffers))
+        # The largest go first: a row's layout follows from its matrix's, but not the reverse.
+        for key, shape, where, buffers in sorted(free, key=lambda item: -math.prod(item[1])):
+            self._propagate()
+            if key not in self._layouts:
+                widest = max((buffer.element_bytes for buffer in buffers), default=ALIGNMENT)
+                vector = 1 if key not in self._program.buffers else ALIGNMENT // widest
+                self._fix(key, coalesced(shape, self._threads, vector), where)
+        self._propagate()
+        for loop in self._loops:
+            self._check(loop)
+        return self._layouts
+
+    def _fix(self, key: str, layout: FragmentLayout, where: Location | None) -> None:
+        if self._layouts.setdefault(key, layout) != layout:
+            raise LayoutError(
+                f"Two statements need {key} spread over the threads in different ways.",
+                self._origins[key],
+                where,
+                details="Copy it through a shared tile into a second fragment.",
+            )
+        self._origins.setdefault(key, where)
+
+    def _anchor(self, gemm: Gemm) -> None:
+        m, n, k = gemm.mnk
+        groups = self._threads // WARPGROUP
+        b = gemm.b.buffer.shared_layout
+        column_step = 8 if gemm.transpose_b else b.slab_columns
+        splits = [
+            (down, groups // down)
+            for down in range(groups, 0, -1)
+            if groups % down == 0
+            and m % (WGMMA_ROWS * down) == 0
+            and (down == groups or n % (groups // down * column_step) == 0)
+        ]
+        if gemm.split:
+            splits = [s for s in splits if s == ((groups, 1) if gemm.split == "m" else (1, groups))]
+        if not splits:
+            raise LayoutError(
+                f"{groups} warpgroups cannot share this {m} x {n} product: each needs a multiple "
+                f"of {WGMMA_ROWS} rows and of {column_step} columns.",
+                gemm.where,
+            )
+        result = gemm.c.buffer
+        known = self._layouts.get(result.name)
+        options = {split: accumulator(m, n, *split).reshaped(result.extents) for split in splits}
+        split = next((s for s in splits if options[s] == known), splits[0])
+        self._fix(result.name, options[split], gemm.where)
+        if (left := gemm.a.buffer).space == "fragment":
+            self._fix(left.name, left_operand(m, k, *split).reshaped(left.extents), gemm.where)
+
+    def _propagate(self) -> None:
+        known = -1
+        while known != len(self._layouts):
+            known = len(self._layouts)
+            for stmt in self._statements:
+                if isinstance(stmt, Parallel):
+                    self._through_loop(stmt)
+                elif (
+                    isinstance(stmt, Copy)
+                    and stmt.src.buffer.space == stmt.dst.buffer.space == "fragment"
+                ):
+                    for one, other in ((stmt.src, stmt.dst), (stmt.dst, stmt.src)):
+                        if layout := self._layouts.get(one.buffer.name):
+                            self._fix(other.buffer.name, layout.reshaped(other.extents), stmt.where)
+
+    def _through_loop(self, loop: Parallel) -> None:
+        plain = [
+            (buffer, dims)
+            for buffer, indices, _, _ in fragment_accesses(self._program, loop)
+            if (dims := _loop_dims(loop, buffer, indices)) is not None
+        ]
+        for buffer, dims in plain:
+            spans_loop = math.prod(buffer.extents) == math.prod(loop.extents)
+            if spans_loop and buffer.name in self._layouts and loop.key not in self._layouts:
+                order = [dims.index(d) if d in dims else None for d in range(len(loop.axes))]
+                self._fix(loop.key, self._layouts[buffer.name].project(order), loop.where)
+        for buffer, dims in plain if loop.key in self._layouts else ():
+            if buffer.name not in self._layouts:
+                self._fix(buffer.name, self._layouts[loop.key].project(dims), loop.where)
+
+    def _check(self, loop: Parallel) -> None:
+        """Try every thread: it must hold what it uses, and every copy of a result must be written."""
+        layout = self._layouts[loop.key]
+        threads = np.arange(self._threads)[:, None]
+        points, runs = _table(layout, threads)
+        checked = set()
+        for buffer, indices, stmt, writes in fragment_accesses(self._program, loop):
+            element = show_expr(buffer.load(*indices))
+            held = self._layouts[buffer.name]
+            dims = _loop_dims(loop, buffer, indices)
+            whole = math.prod(buffer.extents) == math.prod(loop.extents)
+            if (element, writes) in checked or (
+                dims and held == layout.project(dims) and (whole or not writes)
+            ):
+                continue
+            checked.add((element, writes))
+            wanted = [
+                scalar.tabulate(index, dict(zip(loop.axes, points, strict=True)))
+                for index in indices
+            ]
+            if any(index is None for index in wanted):
+                problem = "its indices must be plain arithmetic on the loop's own"
+            else:
+                wanted = [np.broadcast_to(index, runs.shape) for index in wanted]
+                problem = _mismatch(held, threads, wanted, runs, writes)
+            if problem:
+                raise LayoutError(
+                    f"This loop cannot use {element}: {problem}.",
+                    self._origins[buffer.name],
+                    stmt.where,
+                    details=f"Copy {buffer.name} to a shared tile, which every thread can index.",
+                )
+
+
+def _table(layout: FragmentLayout, threads: Any) -> tuple[list[Any], Any]:
+    """The indices in each register of each thread, and where those lie inside the shape."""
+    shape = (len(threads), layout.registers)
+    points = [np.broadcast_to(i, shape) for i in layout.element(threads, np.arange(shape[1]))]
+    return points, np.all([p < size for p, size in zip(points, layout.shape, strict=True)], axis=0)
+
+
+def _mismatch(
+    held: FragmentLayout, threads: Any, wanted: list[Any], runs: Any, writes: bool
+) -> str | None:
+    registers = np.broadcast_to(held.register([index[0] for index in wanted]), runs.shape)
+    found = held.element(threads, registers)
+    if any((np.not_equal(a, b) & runs).any() for a, b in zip(found, wanted, strict=True)):
+        return "the thread that runs an iteration does not hold that element"
+    if not writes:
+        return None
+    points, exists = _table(held, threads)
+    counts = np.zeros(exists.shape, dtype=int)
+    np.add.at(counts, (np.broadcast_to(threads, runs.shape)[runs], registers[runs]), 1)
+    written = np.zeros(held.covered, dtype=bool)
+    written[tuple(index[runs] for index in wanted)] = True
+    if (counts != (written[tuple(points)] & exists)).any():
+        return "several iterations write it, or some threads' copies of it would go stale"
+    return None

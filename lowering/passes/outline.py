@@ -1,0 +1,226 @@
+"""Builds the outline of a checked program: its dependences, and the cost of each operation."""
+
+import functools
+import math
+import operator
+from dataclasses import astuple, replace
+
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Copy,
+    Fill,
+    For,
+    Gemm,
+    Parallel,
+    Program,
+    Scan,
+    Stmt,
+    Store,
+    While,
+)
+from torch_tilescale.lowering.ir.scalar import Expr, tirx
+from torch_tilescale.lowering.layout.boxes import boxes_for
+from torch_tilescale.lowering.machine import WGMMA_ROWS
+from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
+from torch_tilescale.lowering.passes.coverage import overwrites
+from torch_tilescale.lowering.passes.operations import GivenId
+from torch_tilescale.lowering.passes.variation import THREAD, Variation
+from torch_tilescale.lowering.schedule.model import MAX_CLUSTER, WSScope
+from torch_tilescale.lowering.schedule.outline import Kind, Node, Outline, Storage, Work
+from torch_tilescale.lowering.sizes import Size
+
+# A maths function runs on a unit with an eighth of the lanes.
+_FUNCTION_INSTRUCTIONS = 8
+_ASSUMED_TRIPS = 8
+
+
+def outline_of(program: Program) -> Outline:
+    def size(expr: Expr) -> Size:
+        found = scalar.to_size(expr, program.sizes)
+        assert found is not None, "the trace and the check have refused such sizes"
+        return found
+
+    def storage(buffer: Buffer) -> Storage:
+        if buffer.space == "shared":
+            return Storage("shared", buffer.shared_layout.bytes, buffer.where)
+        return Storage(buffer.space, 0, buffer.where)
+
+    def tensor_bytes(tensor: Buffer) -> Size:
+        return functools.reduce(
+            lambda n, extent: ("*", n, size(extent)), tensor.shape, size(tensor.element_bytes)
+        )
+
+    root = Node(
+        WSScope.ROOT,
+        "loop",
+        program.where,
+        named=True,
+        reads=tuple(sorted(walk.reads(program.body))),
+        writes=tuple(sorted(walk.writes(program.body))),
+        body=_Outliner(program).nodes(program.body),
+        trips=1,
+    )
+    buffers = program.buffers
+    return Outline(
+        root,
+        {name: storage(buffer) for name, buffer in buffers.items()},
+        tuple(map(size, program.grid)),
+        program.threads,
+        {name: tensor_bytes(b) for name, b in buffers.items() if b.space == "global"},
+    )
+
+
+def trip_count(loop: For) -> Expr:
+    """May be negative, which means none."""
+    return (loop.stop - loop.start + loop.step - 1) // loop.step
+
+
+class _Outliner:
+    def __init__(self, program: Program) -> None:
+        self._program, self._variation, self._bounds = program, Variation(program), Bounds(program)
+
+    def nodes(self, body: Body) -> tuple[Node, ...]:
+        return tuple(self._node(body[index:]) for index in range(len(body)))
+
+    def _node(self, rest: Body) -> Node:
+        operation = rest[0]
+        guards, stmt = walk.unguard(operation)
+        own = guards + walk.expressions(stmt)
+        written = [self._program.buffers[name] for name in sorted(walk.writes([stmt]))]
+        node = Node(
+            str(stmt.id),
+            _kind(stmt),
+            stmt.where,
+            named=not isinstance(stmt.id, GivenId),
+            reads=tuple(sorted(walk.reads([operation]))),
+            writes=tuple(buffer.name for buffer in written),
+            overwrites=tuple(
+                buffer.name
+                for buffer in written
+                if buffer.space != "global" and overwrites(self._program.body, rest, buffer)
+            ),
+            control=tuple(sorted(walk.loaded(own if isinstance(stmt, (For, While)) else guards))),
+            guarded=bool(guards),
+            axes=tuple(sorted(self._variation.of(own) - {THREAD})),
+            demanded=any(map(_demands_pipeline, walk.walk([stmt]))),
+            per_thread=self._is_per_thread(operation),
+            work=_work(stmt, self._program),
+        )
+        if isinstance(stmt, Copy) and node.is_load:
+            return self._load(node, stmt)
+        if isinstance(stmt, (For, While)):
+            node = replace(node, body=self.nodes(stmt.body))
+        return self._loop(node, stmt) if isinstance(stmt, For) else node
+
+    def _load(self, node: Node, copy: Copy) -> Node:
+        starts = [scalar.as_int(start) for start in copy.dst.origin]
+        part = tuple(
+            (s, s + n) for s, n in zip(starts, copy.dst.extents, strict=True) if s is not None
+        )
+        shares = range(2, MAX_CLUSTER + 1) if copy.engine == "tma" else ()
+        return replace(
+            node,
+            part=part if len(part) == len(starts) else None,
+            cluster_sizes=tuple(n for n in shares if boxes_for(copy.dst.buffer.shared_layout, n)),
+        )
+
+    def _loop(self, node: Node, loop: For) -> Node:
+        # A count that varies over the grid is costed at the middle tile.
+        middle = {
+            a: n // 2 for a, n in zip(self._program.block_axes, self._program.grid, strict=True)
+        }
+        trips = self._bounds.simplify(scalar.substitute(trip_count(loop), middle))
+        unfit = None
+        if loop.kind == "unroll":
+            unfit = "it is unrolled"
+        elif scalar.as_int(loop.step) != 1:
+            unfit = "its step is not 1"
+        return replace(
+            node,
+            trips=scalar.to_size(trips, self._program.sizes),
+            stages=loop.stages,
+            starts_at_zero=scalar.as_int(loop.start) == 0,
+            unfit_as_scope=unfit,
+        )
+
+    def _is_per_thread(self, stmt: Stmt) -> bool:
+        if any(self._program.thread in scalar.variables(e) for e in walk.expressions(stmt)):
+            return True
+        if isinstance(stmt, Store) and stmt.atomic:
+            return True
+        if isinstance(stmt, Parallel):
+            inner = [e for child in walk.walk(stmt.body) for e in walk.expressions(child)]
+            spaces = {self._program.buffers[name].space for name in walk.writes(stmt.body)}
+            return "local" in spaces or any(
+                self._program.thread in scalar.variables(e) for e in inner
+            )
+        return any(map(self._is_per_thread, walk.children(stmt)))
+
+
+def _demands_pipeline(stmt: Stmt) -> bool:
+    return isinstance(stmt, Copy) and stmt.prefer == "tma" and stmt.src.buffer.space == "global"
+
+
+def _kind(stmt: Stmt) -> Kind:
+    if isinstance(stmt, (For, While)):
+        return "loop" if isinstance(stmt, For) else "while"
+    if isinstance(stmt, Gemm):
+        return "gemm"
+    if isinstance(stmt, Copy) and stmt.src.buffer.space == "global" and stmt.engine != "sync":
+        return "tma_load" if stmt.engine == "tma" else "cp_async_load"
+    tiles = (s for s in walk.walk([stmt]) if isinstance(s, TILE_OPERATIONS))
+    local = (isinstance(s, (Copy, Fill)) and s.dst.buffer.space == "local" for s in tiles)
+    return "scalar" if all(local) else "tile"
+
+
+def _total(works: list[Work], times: int = 1) -> Work:
+    sums = functools.reduce(
+        lambda a, b: tuple(map(operator.add, a, b)), map(astuple, works), astuple(Work())
+    )
+    return Work(*(amount * times for amount in sums))
+
+
+def _traffic(buffer: Buffer, elements: int, writes: bool) -> Work:
+    size = elements * buffer.element_bytes
+    if buffer.space == "global":
+        return Work(store_bytes=size) if writes else Work(load_bytes=size)
+    return Work(shared_bytes=size if buffer.space == "shared" else 0)
+
+
+def _instructions(expr: Expr) -> int:
+    """Only float arithmetic and conversions count: unrolling folds the indexing away."""
+    free = (tirx.Var, tirx.IntImm, tirx.FloatImm, scalar.Load)
+    return sum(
+        _FUNCTION_INSTRUCTIONS if isinstance(node, scalar.tvm.ir.Call) else 1
+        for node in scalar.nodes(expr)
+        if not isinstance(node, free) and "float" in scalar.dtype_of(node)
+    )
+
+
+def _work(stmt: Stmt, program: Program) -> Work:
+    if isinstance(stmt, Gemm):
+        m, n, k = stmt.mnk
+        # Each 64 rows read all of B again.
+        elements = m // WGMMA_ROWS * n * k + (m * k if stmt.a.buffer.space == "shared" else 0)
+        return Work(flops=2 * m * n * k, shared_bytes=elements * stmt.b.buffer.element_bytes)
+    if isinstance(stmt, (Copy, Scan, Fill)):
+        count = stmt.dst.size
+        source = [] if isinstance(stmt, Fill) else [_traffic(stmt.src.buffer, count, writes=False)]
+        return _total(
+            [*source, _traffic(stmt.dst.buffer, count, writes=True), Work(instructions=count)]
+        )
+    parts = [_work(child, program) for child in walk.children(stmt)]
+    for expr in walk.expressions(stmt):
+        parts.append(Work(instructions=_instructions(expr)))
+        parts += [_traffic(program.buffers[x.source.name], 1, False) for x in scalar.loads(expr)]
+    if isinstance(stmt, Store):
+        parts.append(_traffic(stmt.buffer, 1, writes=True))
+    if isinstance(stmt, Parallel):
+        return _total(parts, math.prod(stmt.extents))
+    if isinstance(stmt, (For, While)):
+        trips = scalar.as_int(trip_count(stmt)) if isinstance(stmt, For) else None
+        return _total(parts, _ASSUMED_TRIPS if trips is None else max(trips, 0))
+    return _total(parts)

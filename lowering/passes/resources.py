@@ -1,0 +1,75 @@
+"""Fits a scheduled program into a block: its registers, named barriers and shared memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch_tilescale.lowering.dtypes import HALF_FLOATS
+from torch_tilescale.lowering.errors import LayoutError
+from torch_tilescale.lowering.ir import walk
+from torch_tilescale.lowering.ir.nodes import Copy, Program, Stmt
+from torch_tilescale.lowering.layout.fragment import FragmentLayout, warpgroup_split
+from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.schedule.budgets import barrier_ids, check_registers
+from torch_tilescale.lowering.schedule.shared_memory import plan_shared
+from torch_tilescale.lowering.sizes import ceildiv
+
+Layouts = Mapping[str, FragmentLayout]
+
+
+def fit_resources(program: Program) -> Program:
+    plan, layouts = program.verified, program.fragment_layouts
+    check_registers(
+        plan, {role: register_counts(program, layouts[role]) for role in plan.roles}, H100
+    )
+    barrier_ids(plan, H100)
+    staged = {
+        role: staged_stores(program, [node.id for node in plan.operations(role)], layouts[role])
+        for role in plan.roles
+    }
+    return replace(program, shared=plan_shared(plan, staged, H100))
+
+
+def register_counts(program: Program, layouts: Layouts) -> dict[str, int]:
+    counts = {}
+    for name, buffer in program.buffers.items():
+        if name in layouts or buffer.space == "local":
+            elements = layouts[name].registers if name in layouts else math.prod(buffer.extents)
+            counts[name] = ceildiv(elements * buffer.element_bytes, 4)
+    return counts
+
+
+def staged_stores(program: Program, operations: Sequence[str], layouts: Layouts) -> set[str]:
+    found = set()
+    for operation in (stmt for stmt in walk.walk(program.body) if stmt.id in operations):
+        for stmt in walk.walk([operation]):
+            if is_staged(stmt, layouts):
+                found.add(str(operation.id))
+            elif (
+                isinstance(stmt, Copy)
+                and stmt.prefer == "tma"
+                and stmt.src.buffer.space == "fragment"
+            ):
+                raise LayoutError(
+                    "This copy prefers 'tma', but only a gemm's result goes from registers to TMA.",
+                    stmt.where,
+                    details="Copy the fragment to a shared tile, and store that.",
+                )
+    return found
+
+
+def matrix_store_width(copy: Copy, layouts: Layouts) -> int:
+    """How many columns each warp holds, if stmatrix can write this copy's fragment; else 0."""
+    if copy.src.buffer.space != "fragment" or copy.dst.buffer.dtype not in HALF_FLOATS:
+        return 0
+    layout = layouts[copy.src.buffer.name].squeezed()
+    split = warpgroup_split(layout)
+    width = layout.shape[1] // split[1] if split and copy.dst.extents[-1] > 1 else 0
+    return 0 if width % 16 else width
+
+
+def is_staged(stmt: Stmt, layouts: Layouts) -> bool:
+    """An accumulator holds pairs of columns, which would make narrow stores to global memory."""
+    if not isinstance(stmt, Copy) or stmt.dst.buffer.space != "global" or stmt.prefer == "sync":
+        return False
+    return matrix_store_width(stmt, layouts) > 0

@@ -1,0 +1,168 @@
+"""Replaces each operation by a block of instructions that lists its accesses."""
+
+from dataclasses import replace
+
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.build import do, elected, value_of, when
+from torch_tilescale.lowering.ir.nodes import (
+    Access,
+    Block,
+    Body,
+    Boundary,
+    Call,
+    Copy,
+    Declare,
+    Fill,
+    For,
+    Gemm,
+    Group,
+    If,
+    Let,
+    Parallel,
+    Placed,
+    Program,
+    Role,
+    Scan,
+    Stmt,
+    Store,
+    While,
+)
+from torch_tilescale.lowering.ir.scalar import tirx
+from torch_tilescale.lowering.passes.classify import vector_width
+from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_width
+from torch_tilescale.lowering.schedule.shared_memory import staging_name
+from torch_tilescale.lowering.select import matrix_stores, tma, vectors
+from torch_tilescale.lowering.select.elementwise import (
+    Scalars,
+    lower_fill,
+    lower_parallel,
+    lower_scan,
+)
+from torch_tilescale.lowering.select.site import Needs, Site
+from torch_tilescale.lowering.select.wgmma import lower_gemm
+
+
+def select_instructions(program: Program) -> Program:
+    bounds, needs = Bounds(program), Needs()
+
+    def role(stmt: Stmt) -> list[Stmt]:
+        if not isinstance(stmt, Role):
+            return [stmt]
+        body = _lower_body(Site(program, bounds, needs, stmt), stmt.body)
+        if staging_name(stmt.name) in needs.buffers:  # Shared memory must outlast its readers.
+            body += (do("tma_store_wait_read<0>"),)
+        return [replace(stmt, body=body)]
+
+    body = walk.transform(program.body, role)
+    prefetches = [do("prefetch_map", tirx.address_of(v)) for v in needs.tensor_maps.values()]
+    # The first warp is busy with the barriers.
+    prefetch = when(scalar.equals(value_of("warp_index"), 1), when(elected(), prefetches))
+    return replace(
+        program,
+        body=(*prefetch, *body),
+        buffers={**program.buffers, **needs.buffers},
+        tensor_maps={variable: arg for arg, variable in needs.tensor_maps.items()},
+        helpers=tuple(needs.helpers),
+    )
+
+
+def _lower_body(site: Site, body: Body) -> Body:
+    return tuple(new for stmt in body for new in _lower(site, stmt))
+
+
+def _block(site: Site, stmt: Stmt, body: Body, accesses: list[Access]) -> Body:
+    return (Block(body, tuple(accesses), site.placed.lag, site.placed.in_turn, where=stmt.where),)
+
+
+def _accesses(site: Site, reads: set[str], writes: set[str] | None = None) -> list[Access]:
+    buffers = site.program.buffers
+    return [
+        site.access(buffers[name], is_write)
+        for names, is_write in ((reads, False), (writes or set(), True))
+        for name in sorted(names)
+    ]
+
+
+def _lower(site: Site, stmt: Stmt) -> Body:
+    if isinstance(stmt, (Block, Boundary, Call)):
+        return (stmt,)
+    if isinstance(stmt, Declare):
+        return (Declare(site.flat(stmt.buffer)),)
+    if isinstance(stmt, Placed):
+        return (
+            Group(_lower_body(replace(site, placed=stmt), stmt.body), id=stmt.id, where=stmt.where),
+        )
+    if isinstance(stmt, Group):
+        body = _lower_body(site, stmt.body)
+        if not stmt.divergent:
+            return body
+        inner = [access for s in walk.walk(body) if isinstance(s, Block) for access in s.accesses]
+        return _block(
+            site,
+            stmt,
+            walk.transform(body, lambda s: s.body if isinstance(s, Block) else [s]),
+            inner,
+        )
+    if isinstance(stmt, (Let, If, For, While)):
+        return _lower_control(site, stmt)
+    accesses = _accesses(site, walk.reads([stmt]), walk.writes([stmt]))
+    if isinstance(stmt, Copy):
+        return _lower_copy(site, stmt, accesses)
+    if isinstance(stmt, Gemm):
+        operands = {region.buffer.name for region in (stmt.a, stmt.b, stmt.c)}
+        accesses = [replace(a, by="wgmma") if a.buffer in operands else a for a in accesses]
+        return _block(site, stmt, lower_gemm(site, stmt), accesses)
+    stores = [s for s in walk.walk([stmt]) if isinstance(s, Store)]
+    others = walk.loaded(e for s in walk.walk([stmt]) for e in walk.expressions(s))
+    only_added = (
+        {s.buffer.name for s in stores} - {s.buffer.name for s in stores if not s.atomic} - others
+    )
+    accesses = [replace(a, by="apart") if a.buffer in only_added else a for a in accesses]
+    if isinstance(stmt, Parallel):
+        return _block(site, stmt, lower_parallel(site, stmt), accesses)
+    if isinstance(stmt, Fill):
+        return _block(site, stmt, lower_fill(site, stmt), accesses)
+    if isinstance(stmt, Scan):
+        return _block(site, stmt, lower_scan(site, stmt), accesses)
+    return _block(site, stmt, Scalars(site).statement(stmt), accesses)
+
+
+def _lower_control(site: Site, stmt: Let | If | For | While) -> Body:
+    reads = _accesses(site, walk.loaded(walk.expressions(stmt)))
+    look = _block(site, stmt, (), reads) if reads else ()
+    lowered = walk.map_operands(stmt, lambda expr: site.bounds.simplify(Scalars(site).value(expr)))
+    lowered = walk.map_bodies(lowered, lambda body: _lower_body(site, body))
+    if isinstance(lowered, While):
+        lowered = replace(lowered, body=lowered.body + look)
+    return (*look, lowered)
+
+
+def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
+    src, dst = copy.src.buffer, copy.dst.buffer
+
+    def by_tma(*skipped: str) -> list[Access]:
+        return [
+            replace(a, by="tma") if a.buffer in (src.name, dst.name) else a
+            for a in accesses
+            if a.buffer not in skipped
+        ]
+
+    if src.space == "global" and copy.engine == "tma" and site.placed.barrier is not None:
+        return _block(site, copy, tma.lower_tma_load(site, copy), by_tma(src.name))
+    if src.space == "global" and copy.engine != "sync":
+        wait = (do("cp_async_wait_all"),) if site.placed.barrier is None else ()
+        return _block(site, copy, vectors.lower_cp_async(site, copy) + wait, accesses)
+    if is_staged(copy, site.layouts):
+        staging = Access(staging_name(site.role.name), writes=True, by="apart")
+        accesses = [a for a in accesses if a.buffer != dst.name or copy.engine != "tma"]
+        return _block(site, copy, matrix_stores.lower_to_global(site, copy), [*accesses, staging])
+    if src.space == "shared" and dst.space == "global" and copy.engine == "tma":
+        return _block(site, copy, tma.lower_tma_store(site, copy), by_tma(dst.name))
+    if (
+        dst.space == "shared"
+        and matrix_store_width(copy, site.layouts)
+        and vector_width(site.program, site.bounds, copy.dst) == 8
+    ):
+        return _block(site, copy, matrix_stores.lower_to_shared(site, copy), accesses)
+    return _block(site, copy, vectors.lower_vector_copy(site, copy), accesses)

@@ -1,0 +1,81 @@
+"""Loops whose parts run some steps behind: a prologue, a steady state and an epilogue."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.build import assign, when
+from torch_tilescale.lowering.ir.nodes import Body, Boundary, Buffer, Declare, For, Let, Stmt, While
+from torch_tilescale.lowering.ir.scalar import Expr
+
+
+@dataclass(frozen=True)
+class Part:
+    """`code(i)` is this part's code for iteration `i`."""
+
+    lag: int
+    code: Callable[[Expr], Body]
+
+
+@dataclass(frozen=True)
+class SoftwarePipeline:
+    """`shift` ends every step. `before_drain` runs once, when the last iteration has begun."""
+
+    parts: Sequence[Part]
+    shift: Body = ()
+    before_drain: Body = ()
+
+    @property
+    def _depth(self) -> int:
+        return max((part.lag for part in self.parts), default=0)
+
+    def _step(self, now: Expr, runs: Callable[[int], Expr | bool]) -> Body:
+        body: list[Stmt] = []
+        for part in self.parts:
+            if scalar.as_int(condition := scalar.lift(runs(part.lag))) != 0:
+                body += when(condition, part.code(now - part.lag))
+        return (*body, *self.shift, Boundary("step"))
+
+    def _epilogue(self, trips: Expr, least_trips: int) -> Body:
+        def step(extra: int) -> Body:
+            def runs(lag: int) -> Expr | bool:
+                return lag > extra and (least_trips + extra >= lag or trips + extra >= lag)
+
+            return self._step(trips + extra, runs)
+
+        return tuple(stmt for extra in range(self._depth) for stmt in step(extra))
+
+    def counted(self, loop: For, if_empty: Body) -> Body:
+        """`loop` gives the limits. It starts at 0 if any part lags."""
+        setup: list[Stmt] = []
+        stop = loop.stop
+        if scalar.as_int(stop) is None:  # The body may change what the limit reads.
+            setup.append(Let(scalar.var(f"{loop.var.name}_end"), stop, where=loop.where))
+            stop = setup[0].var  # type: ignore[attr-defined]
+        body: list[Stmt] = []
+        for now in range(self._depth):
+            step = self._step(scalar.const(now), lambda lag, now=now: lag <= now)  # type: ignore[misc]
+            body += when(scalar.lift(now == 0 or stop > now), step)
+        index = scalar.var(loop.var.name)
+        steady = self._step(index, lambda _: True)
+        body += when(
+            scalar.lift(scalar.as_int(stop) is None or not self._depth or stop > self._depth),
+            [For(index, loop.start + self._depth, stop, steady, where=loop.where)],
+        )
+        body += self.before_drain + self._epilogue(stop, least_trips=1)
+        if self._depth or if_empty:
+            body = list(when(loop.start < stop, body, if_empty + self.before_drain))
+        return (*setup, Boundary("scope"), *body, Boundary("scope"))
+
+    def conditional(self, loop: While, counter: Buffer) -> Body:
+        trips = counter.load(0)
+        step = self._step(trips, lambda lag: lag == 0 or trips >= lag)
+        return (
+            Declare(counter),
+            assign(counter, 0),
+            Boundary("scope"),
+            replace(loop, body=(*step, assign(counter, trips + 1))),
+            *self.before_drain,
+            *self._epilogue(trips, least_trips=0),
+            Boundary("scope"),
+        )

@@ -1,0 +1,137 @@
+"""The life of a kernel: one list of passes, from a traced program to CUDA text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch_tilescale.lowering.errors import ScheduleError
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import Buffer, Copy, Program
+from torch_tilescale.lowering.ir.scalar import Expr, Var
+from torch_tilescale.lowering.ir.validate import validate
+from torch_tilescale.lowering.launch import (
+    KernelSpec,
+    PointerArg,
+    ScalarArg,
+    ScalarParam,
+    TensorMapArg,
+    TensorParam,
+)
+from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.passes.check import check
+from torch_tilescale.lowering.passes.choose import list_options
+from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
+from torch_tilescale.lowering.passes.layouts import infer_layouts
+from torch_tilescale.lowering.passes.materialize import materialize
+from torch_tilescale.lowering.passes.operations import split_operations
+from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.passes.resources import fit_resources
+from torch_tilescale.lowering.passes.select import select_instructions
+from torch_tilescale.lowering.passes.synchronize import synchronize
+from torch_tilescale.lowering.printer import print_cuda
+from torch_tilescale.lowering.schedule.ranking import Ranker
+from torch_tilescale.lowering.schedule.verify import verify
+from torch_tilescale.lowering.sizes import Size
+
+Pass = Callable[[Program], Program]
+
+# What the chooser takes a size to be when it is known only at run time.
+TYPICAL_SIZE = 4096
+
+
+def choose_schedule(program: Program) -> Program:
+    if program.schedule is not None:
+        return program
+    sizes = {size.name: TYPICAL_SIZE for size in program.sizes}
+    _, best = Ranker(list_options(program), H100).rank(sizes)[0]
+    return replace(program, schedule=best.schedule)
+
+
+def verify_schedule(program: Program) -> Program:
+    assert program.schedule is not None
+    return replace(program, plan=verify(outline_of(program), program.schedule))
+
+
+ANALYSES: tuple[Pass, ...] = (
+    check,  # shapes, types and regions are sound
+    split_operations,  # every operation has an id and its own guard
+    classify_copies,  # every copy has an engine
+)
+PASSES: tuple[Pass, ...] = (
+    *ANALYSES,
+    choose_schedule,  # there is a schedule, written or chosen
+    verify_schedule,  # it cannot hang, race or change the result
+    infer_layouts,  # every fragment and parallel loop has a layout
+    fit_resources,  # registers and barriers suffice; every shared buffer has an offset
+    materialize,  # only role branches, tile loops and handshakes remain around the operations
+    select_instructions,  # operations are blocks of primitives
+    synchronize,  # waits, fences and barriers order the blocks
+)
+
+
+def run(program: Program, passes: Sequence[Pass] = PASSES, validating: bool = False) -> Program:
+    for step in passes:
+        try:
+            program = step(program)
+        except ScheduleError as error:
+            if error.locations:
+                raise
+            where = program.schedule_where or program.where
+            raise type(error)(error.problem, where, details=error.details) from None
+        if validating:
+            validate(program, after=step.__name__)
+    return program
+
+
+def lower(
+    program: Program, passes: Sequence[Pass] = PASSES, validating: bool = False
+) -> KernelSpec:
+    lowered = run(program, passes, validating)
+    schedule = lowered.verified.schedule
+    statements = list(walk.walk(lowered.body))
+    addressed = walk.touches(lowered.body)
+    used = {
+        v for stmt in statements for expr in walk.expressions(stmt) for v in scalar.variables(expr)
+    }
+    tensors = [param for param in program.params if isinstance(param, Buffer)]
+    numbers = [
+        v for v in (*program.params, *program.sizes) if not isinstance(v, Buffer) and v in used
+    ]
+    arguments: list[tuple[Buffer | Var, PointerArg | ScalarArg | TensorMapArg]] = [
+        *lowered.tensor_maps.items(),
+        *((tensor, PointerArg(tensor.name)) for tensor in tensors if tensor.name in addressed),
+        *((number, ScalarArg(number.name, scalar.dtype_of(number))) for number in numbers),
+    ]
+    return KernelSpec(
+        name=program.name,
+        source=print_cuda(lowered, [variable for variable, _ in arguments]),
+        arch=H100.arch,
+        params=tuple(_parameter(program, param) for param in program.params),
+        args=tuple(arg for _, arg in arguments),
+        blocks=_size(program, lowered.blocks),
+        threads=schedule.num_warps * WARP,
+        cluster=schedule.grid.cluster,
+        shared_bytes=max((block.offset + block.size for block in lowered.shared), default=0),
+        shared=lowered.shared,
+        schedule=schedule,
+    )
+
+
+def _size(program: Program, expr: Expr) -> Size:
+    size = scalar.to_size(expr, program.sizes)
+    assert size is not None, "the trace and the check have refused such sizes"
+    return size
+
+
+def _parameter(program: Program, param: Buffer | Var) -> TensorParam | ScalarParam:
+    if not isinstance(param, Buffer):
+        return ScalarParam(param.name, scalar.dtype_of(param))
+    copies = (stmt for stmt in walk.walk(program.body) if isinstance(stmt, Copy))
+    copied = any(param is region.buffer for copy in copies for region in (copy.src, copy.dst))
+    return TensorParam(
+        param.name,
+        param.dtype,
+        shape=tuple(_size(program, extent) for extent in param.shape),
+        strides=tuple(_size(program, stride) for stride in param.strides),
+        aligned=copied and is_aligned(program, param),
+        written=param.name in walk.writes(program.body),
+    )

@@ -1,0 +1,217 @@
+"""Prints a fully lowered program as CUDA, by way of TVM's statements and printer."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch_tilescale.lowering.ir import nodes, scalar, walk
+from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
+from torch_tilescale.lowering.ir.names import Names
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
+from torch_tilescale.lowering.machine import H100, WARP
+
+_COMMENT = "ts_comment"
+_PRINT_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_environment = threading.Lock()
+
+
+def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> str:
+    printer = _Printer(program)
+    function = printer.function(params)
+    target = tvm.target.Target({"kind": "cuda", "arch": H100.arch})
+    function = function.with_attr(
+        {
+            "global_symbol": program.name,
+            "target": target,
+            "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
+        }
+    )
+    with _printing_only():
+        module = tvm.get_global_func("target.build.cuda")(
+            tvm.IRModule({program.name: function}), target
+        )
+    text: str = module.inspect_source()
+    text = text[text.rindex('extern "C" __global__') :]  # TVM's preamble would cost NVRTC a second.
+    # ptxas ignores setmaxnreg unless the bounds give a number of blocks too.
+    threads = program.verified.schedule.num_warps * WARP
+    text = text.replace("void ", f"void __launch_bounds__({threads}, 1) ", 1)
+    text = re.sub(rf"{_COMMENT}\((\d+)\);", lambda m: f"// {printer.comments[int(m[1])]}", text)
+    text = re.sub(r"\b(\w+)_ptr\b", lambda m: m[1] if m[1] in printer.arrays else m[0], text)
+    return "\n\n".join(['#include "tilescale.cuh"', *program.helpers, text.strip()]) + "\n"
+
+
+@contextlib.contextmanager
+def _printing_only() -> Iterator[None]:
+    """Where it finds a GPU, TVM would compile the text as well."""
+    with _environment:
+        before = os.environ.get(_PRINT_ONLY)
+        os.environ[_PRINT_ONLY] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_PRINT_ONLY]
+            else:
+                os.environ[_PRINT_ONLY] = before
+
+
+def _pointer(name: str, dtype: str) -> Var:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+
+
+class _Printer:
+    """TVM wants each variable bound once, so every binding gets a new one."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._bounds = program, Bounds(program)
+        self._names = Names([program.name, _COMMENT, "condval"])
+        self._variables: dict[Var, Var] = {}
+        self._buffers: dict[str, Var] = {}
+        self.comments: list[str] = []
+        self.arrays: set[str] = set()
+
+    def function(self, params: Sequence[Buffer | Var]) -> Any:
+        signature, declarations = [], []
+        for param in params:
+            if isinstance(param, Buffer):
+                signature.append(_pointer(self._names.fresh(param.name), param.dtype))
+                declarations.append(
+                    tirx.DeclBuffer(self._array(param, signature[-1].name), data=signature[-1])
+                )
+            else:
+                signature.append(self._bind(param))
+        body = _without_unused_lets(self._program.body, set())
+        for block in self._program.shared:
+            if buffer := self._program.buffers.get(block.name):
+                address = scalar.call("handle", "ts::shared_memory", block.offset)
+                declarations.append(
+                    tirx.DeclBuffer(
+                        self._array(buffer, self._names.fresh(buffer.name)), data=address
+                    )
+                )
+        return tirx.PrimFunc(signature, self._sequence([*declarations, *self._body(body)]))
+
+    def _array(
+        self, buffer: Buffer, name: str, count: int = INT32_MAX, scope: str = "global"
+    ) -> Var:
+        array = tirx.decl_buffer(
+            (count,), buffer.dtype, name, scope=scope, layout=None, data_alignment=16
+        )
+        self._buffers[buffer.name] = array
+        return array
+
+    def _bind(self, variable: Var) -> Var:
+        self._variables[variable] = tirx.Var(self._names.fresh(variable.name), variable.ty)
+        return self._variables[variable]
+
+    def _expr(self, expr: Expr) -> Expr:
+        def load(old: Expr) -> Expr:
+            return tirx.BufferLoad(self._buffers[old.source.name], list(old.indices))
+
+        expr = scalar.rewrite(expr, (tirx.FloorDiv, tirx.FloorMod), self._division)
+        return scalar.substitute(scalar.rewrite(expr, scalar.Load, load), self._variables)
+
+    def _division(self, node: Expr) -> Expr:
+        """C rounds towards zero, which is the same only for operands that are not negative."""
+        dtype, is_quotient = scalar.dtype_of(node), isinstance(node, tirx.FloorDiv)
+        divisor = scalar.as_int(node.b) or 0
+        if divisor > 0 and divisor.bit_count() == 1:
+            if is_quotient:
+                return tirx.RShift(node.a, scalar.const(divisor.bit_length() - 1, dtype))
+            return tirx.BitwiseAnd(node.a, scalar.const(divisor - 1, dtype))
+        name = "quotient" if is_quotient else "remainder"
+        if (
+            dtype == "int32"
+            and min(self._bounds.range(node.a)[0], self._bounds.range(node.b)[0]) >= 0
+        ):
+            return scalar.call(dtype, f"ts::{name}", node.a, node.b)
+        return scalar.call(dtype, f"ts::floor_{name}", node.a, node.b)
+
+    def _sequence(self, statements: Sequence[Any]) -> Any:
+        if not statements:
+            return tirx.Evaluate(scalar.const(0))
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(list(statements))
+
+    def _body(self, body: Body) -> list[Any]:
+        return [new for stmt in body for new in self._statement(stmt)]
+
+    def _comment(self, text: str) -> Any:
+        # A line break or a final backslash in a user's name would carry on into the code.
+        self.comments.append(re.sub(r"[^ -~]|\\", "?", text))
+        return tirx.Evaluate(scalar.call("void", _COMMENT, len(self.comments) - 1))
+
+    def _statement(self, stmt: Stmt) -> list[Any]:
+        expr, sequence = self._expr, self._sequence
+        match stmt:
+            case nodes.Let():
+                value = expr(stmt.value)
+                return [tirx.Bind(self._bind(stmt.var), value)]
+            case nodes.Store():
+                return [
+                    tirx.BufferStore(
+                        self._buffers[stmt.buffer.name], expr(stmt.value), [expr(stmt.indices[0])]
+                    )
+                ]
+            case nodes.Call():
+                return [tirx.Evaluate(scalar.call("void", stmt.name, *map(expr, stmt.args)))]
+            case nodes.Declare():
+                self.arrays.add(name := self._names.fresh(stmt.buffer.name))
+                return [
+                    tirx.AllocBuffer(
+                        self._array(stmt.buffer, name, stmt.buffer.extents[0], "local")
+                    )
+                ]
+            case nodes.If():
+                condition, body = expr(stmt.condition), sequence(self._body(stmt.body))
+                otherwise = self._body(stmt.otherwise)
+                return [
+                    tirx.IfThenElse(condition, body, sequence(otherwise) if otherwise else None)
+                ]
+            case nodes.For():
+                return self._loop(stmt)
+            case nodes.While():
+                return [tirx.While(expr(stmt.condition), sequence(self._body(stmt.body)))]
+            case nodes.Comment():
+                return [self._comment(stmt.text)]
+            case nodes.Group() | nodes.Role():
+                title = [self._comment(stmt.id)] if stmt.id else []
+                return title + self._body(stmt.body)
+        raise AssertionError(f"{type(stmt).__name__} was not lowered")
+
+    def _loop(self, loop: nodes.For) -> list[Any]:
+        setup, start, stop = [], self._expr(loop.start), self._expr(loop.stop)
+        if scalar.loads(stop):  # C would read the limit again at every iteration.
+            setup.append(tirx.Bind(scalar.var(self._names.fresh(f"{loop.var.name}_end")), stop))
+            stop = setup[0].var
+        step = None if scalar.as_int(loop.step) == 1 else self._expr(loop.step)
+        kind = tirx.ForKind.UNROLLED if loop.kind == "unroll" else tirx.ForKind.SERIAL
+        index = self._bind(loop.var)
+        return [
+            *setup,
+            tirx.For(
+                index, start, stop - start, kind, self._sequence(self._body(loop.body)), step=step
+            ),
+        ]
+
+
+def _without_unused_lets(body: Body, used: set[Var]) -> Body:
+    """`used` gathers the variables that later statements need."""
+    kept: list[Stmt] = []
+    for stmt in reversed(body):
+        if isinstance(stmt, nodes.Let):
+            if stmt.var not in used:
+                continue
+            used.discard(stmt.var)
+        arms: list[set[Var]] = []
+
+        def prune(arm: Body, arms: list[set[Var]] = arms) -> Body:
+            arms.append(set())
+            return _without_unused_lets(arm, arms[-1])
+
+        kept.append(walk.map_bodies(stmt, prune))
+        used.update(*arms, *map(scalar.variables, walk.expressions(stmt)))
+    return tuple(reversed(kept))

@@ -1,0 +1,249 @@
+"""Writes the schedule for one way of dividing a program's work among warps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS, Machine
+from torch_tilescale.lowering.schedule.budgets import entry_registers
+from torch_tilescale.lowering.schedule.feeds import Feed, Feeds, find_feeds, no_feeds, phases
+from torch_tilescale.lowering.schedule.model import (
+    MAX_WARPS,
+    Entry,
+    WSGrid,
+    WSOpRef,
+    WSPipeline,
+    WSRole,
+    WSSchedule,
+    WSScope,
+    WSSync,
+    WSTurn,
+)
+from torch_tilescale.lowering.schedule.outline import Node, Outline
+from torch_tilescale.lowering.sizes import ceildiv
+
+PRODUCER, CONSUMER, WORKER = "producer", "consumer", "worker"
+
+# A thread that only issues TMA needs few registers; one that computes addresses needs more.
+_TMA_REGISTERS, _LEAN_REGISTERS, _CP_ASYNC_REGISTERS = 40, 24, 56
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`warps` compute on one tile. With `turns` their warpgroups take turns on the tensor cores,
+    and with `offsets` a loop's last gemms run one step behind its first."""
+
+    feeds: Feeds
+    warps: int
+    specialized: bool
+    teams: int = 1
+    turns: bool = False
+    offsets: bool = False
+    lean_producer: bool = False
+
+    @property
+    def consumer(self) -> str:
+        return CONSUMER if self.specialized else WORKER
+
+    def describe(self) -> str:
+        groups, rest = divmod(self.warps, WARPGROUP_WARPS)
+        team = f"{self.warps} warps" if rest else f"{groups} warpgroup{'s' * (groups > 1)}"
+        if self.teams > 1:
+            team = f"{self.teams} teams of {team} on alternate tiles"
+        parts = [f"producer and {team}" if self.specialized else f"{team}, not specialized"]
+        return ", ".join(parts + ["in turns"] * self.turns + ["stage offsets"] * self.offsets)
+
+    def schedule(self, depth: int, store_depth: int, grid: WSGrid, machine: Machine) -> WSSchedule:
+        depths = {feed: self._depth(feed, depth, grid) for feed in self.feeds.feeds}
+        roles, num_warps = self._roles(machine)
+        pipelines = [WSPipeline(feed.name, feed.buffers, depths[feed]) for feed in self.feeds.feeds]
+        scopes = [
+            self._scope(scope, min((depths[f] for f in self.feeds.of(scope)), default=1))
+            for scope in self.feeds.scopes
+        ]
+        return WSSchedule(num_warps, roles, pipelines, scopes, grid=grid, store_depth=store_depth)
+
+    def _is_innermost(self, scope: Node) -> bool:
+        return not any(child.id == inner.id for child in scope.body for inner in self.feeds.scopes)
+
+    def _depth(self, feed: Feed, depth: int, grid: WSGrid) -> int:
+        """An outer ring needs a slot for each tile in progress, and one for the next."""
+        is_root = feed.scope.id == WSScope.ROOT
+        if is_root and not grid.persistent:
+            return 1
+        if not self._is_innermost(feed.scope):
+            depth = min(depth, self.teams + 1)
+        return min(depth, feed.scope.stages or depth)
+
+    def _roles(self, machine: Machine) -> tuple[list[WSRole], int]:
+        first = WARPGROUP_WARPS * self.specialized
+        last = first + self.warps * self.teams
+        groups = ceildiv(last, WARPGROUP_WARPS)
+        if not self.specialized:
+            return [WSRole(WORKER, warps_lo=0, warps_hi=last)], groups * WARPGROUP_WARPS
+        by_threads = any(load.kind == "cp_async_load" for f in self.feeds.feeds for load in f.loads)
+        entry = entry_registers(groups * WARPGROUP_WARPS, machine)
+        few = (
+            _CP_ASYNC_REGISTERS
+            if by_threads
+            else _LEAN_REGISTERS
+            if self.lean_producer
+            else _TMA_REGISTERS
+        )
+        many = (entry * groups - few) // (groups - 1) // 8 * 8
+        if entry >= machine.thread_registers or many <= entry:
+            few = many = 0
+        roles = [
+            WSRole(PRODUCER, warps_lo=0, warps_hi=first if by_threads else 1, max_nreg=few),
+            WSRole(CONSUMER, warps_lo=first, warps_hi=last, max_nreg=many, teams=self.teams),
+        ]
+        return roles, groups * WARPGROUP_WARPS
+
+    def _scope(self, scope: Node, depth: int) -> WSScope:
+        feeds = self.feeds.of(scope)
+        loads = {load.id for feed in feeds for load in feed.loads}
+        can_lag = scope.id != WSScope.ROOT and scope.starts_at_zero and self._is_innermost(scope)
+        computed = [node for node in scope.body if node.id not in loads]
+        if self.specialized:
+            consumer = self._consume(scope, computed, 0, can_lag and depth > 1)
+            return WSScope(scope.id, {PRODUCER: self._produce(scope), CONSUMER: consumer})
+        if not can_lag:
+            return WSScope(
+                scope.id, {WORKER: self._in_step(scope, self._consume(scope, computed, 0, False))}
+            )
+        computed = [node for node in computed if node.id not in self.feeds.support]
+        # The ring also holds the slot whose release is late.
+        lead = max(depth - 2, 0)
+        return WSScope(
+            scope.id,
+            {WORKER: self._produce(scope) + self._consume(scope, computed, lead, depth > 1)},
+        )
+
+    def _load(self, feed: Feed) -> list[Entry]:
+        loads = [WSOpRef(load.id) for load in feed.loads]
+        return [WSSync.producer_acquire(feed.name), *loads, WSSync.producer_commit(feed.name)]
+
+    def _produce(self, scope: Node) -> list[Entry]:
+        """A load that depends on no other operation goes first."""
+        entered = {inner.id for inner in self.feeds.scopes} | self.feeds.support
+        inputs = {
+            name for node in scope.walk() if node.id in self.feeds.support for name in node.writes
+        }
+        feeds = self.feeds.of(scope)
+        early = [
+            feed for feed in feeds if all(inputs.isdisjoint(load.reads) for load in feed.loads)
+        ]
+        entries = [entry for feed in early for entry in self._load(feed)]
+        for node in scope.body:
+            entries += [WSOpRef(node.id)] * (node.id in entered)
+            for feed in feeds:
+                entries += self._load(feed) if feed not in early and node is feed.loads[-1] else []
+        return entries
+
+    def _in_step(self, scope: Node, consumer: list[Entry]) -> list[Entry]:
+        """With one role and no lag, each load goes where the program has it."""
+        position = {node.id: index for index, node in enumerate(scope.body)}
+        pending, entries = sorted(self.feeds.of(scope), key=lambda f: position[f.loads[-1].id]), []
+        for index, entry in enumerate(consumer):
+            upcoming = next(
+                (position[e.id] for e in consumer[index:] if isinstance(e, WSOpRef)), len(position)
+            )
+            while pending and position[pending[0].loads[-1].id] < upcoming:
+                entries += self._load(pending.pop(0))
+            entries.append(entry)
+        return entries
+
+    def _consume(
+        self, scope: Node, nodes: Sequence[Node], stage: int, can_lag: bool
+    ) -> list[Entry]:
+        steps = [(step, stage) for step in phases(nodes)]
+        gemms = [index for index, (step, _) in enumerate(steps) if step[0].kind == "gemm"]
+        in_turn = [[index] for index in gemms] if self.turns and scope.id != WSScope.ROOT else []
+        if self.offsets and can_lag and len(gemms) > 1:
+            tail = [(step, stage + 1) for step, _ in steps[gemms[-1] :]]
+            first = gemms[0] + 1
+            steps = steps[:first] + tail[:1] + steps[first : gemms[-1]] + tail[1:]
+            in_turn = in_turn and [[first - 1, first]]
+        before: list[list[Entry]] = [[] for _ in range(len(steps) + 1)]
+        for turn in in_turn:
+            before[turn[-1] + 1].append(WSTurn.give(stage))
+        waits = []
+        for feed in self.feeds.of(scope):
+            used = [
+                i
+                for i, (step, _) in enumerate(steps)
+                if any(n is u for n in step for u in feed.users)
+            ]
+            at = steps[used[0]][1]
+            release, delay = _release_point([step for step, _ in steps], used[-1])
+            before[release].append(WSSync.consumer_release(feed.name, at, delay * can_lag))
+            waits.append((used[0], WSSync.consumer_wait(feed.name, at)))
+        if self.teams > 1 and scope.id == WSScope.ROOT:
+            scopes = {inner.id for inner in self.feeds.scopes}
+            busy = [
+                i for i, (step, _) in enumerate(steps) if step[0].work.flops or step[0].id in scopes
+            ]
+            before[min([busy[0], *(index for index, _ in waits)])].append(WSTurn.take())
+            before[busy[-1] + 1].insert(0, WSTurn.give())
+            waits = [(min(index, busy[-1]), wait) for index, wait in waits]
+        for index, wait in waits:
+            before[index].append(wait)
+        for turn in in_turn:
+            before[turn[0]].append(WSTurn.take(stage))
+        staged = any(at for _, at in steps)
+        entries: list[Entry] = []
+        for syncs, (step, at) in zip(before, [*steps, ([], 0)], strict=True):
+            entries += [*syncs, *(WSOpRef(node.id, at if staged and at else None) for node in step)]
+        return entries
+
+
+def _release_point(steps: Sequence[Sequence[Node]], last_use: int) -> tuple[int, int]:
+    """Where to release a slot, and the delay: not before its gemms must be waited for anyway."""
+    running = steps[last_use]
+    if running[0].kind != "gemm":
+        return last_use + 1, 0
+    for index in range(last_use + 1, len(steps)):
+        for node in steps[index]:
+            if any(
+                node.touches & set(gemm.writes) or set(node.writes) & gemm.touches
+                for gemm in running
+            ):
+                return index, 0
+    return len(steps), 1
+
+
+def drafts(outline: Outline, specialize: bool) -> Iterator[Draft]:
+    """Every way worth trying. Among equals, the earlier is preferred."""
+    nodes = list(outline.root.walk())
+    has_gemm = any(node.work.flops for node in nodes)
+    asked = outline.threads // WARP
+    counts = (
+        [asked]
+        if any(node.per_thread for node in nodes)
+        else [4, 8, 12, 16]
+        if has_gemm
+        else [asked, 16, 32]
+    )
+    feeds = find_feeds(outline)
+    loops = [phases(n for n in scope.body if not n.is_load) for scope in feeds.scopes[1:]]
+    gemm_steps = [sum(step[0].kind == "gemm" for step in loop) for loop in loops]
+    mixed = any(0 < count < len(loop) for count, loop in zip(gemm_steps, loops, strict=True))
+    piped = {buffer for feed in feeds.feeds for buffer in feed.buffers}
+    # A gemm on a tile that the threads wrote needs a barrier, which cannot stand inside a turn.
+    operands = {
+        b
+        for node in nodes
+        if node.kind == "gemm"
+        for b in node.touches
+        if not outline.is_private(b)
+    }
+    for warps in dict.fromkeys(counts):
+        can_turn = mixed and operands <= piped and warps > WARPGROUP_WARPS
+        for offsets in [False, True][: 1 + (max(gemm_steps, default=0) > 1)]:
+            if specialize and feeds.feeds and warps + WARPGROUP_WARPS <= MAX_WARPS:
+                for turns in [False, True][: 1 + can_turn]:
+                    yield Draft(feeds, warps, specialized=True, turns=turns, offsets=offsets)
+                if has_gemm and warps <= 2 * WARPGROUP_WARPS:
+                    yield Draft(feeds, warps, specialized=True, teams=2, offsets=offsets)
+        if feeds.feeds:
+            yield Draft(feeds, warps, specialized=False)
+        yield Draft(no_feeds(outline), warps, specialized=False)

@@ -1,0 +1,108 @@
+"""A program as a schedule sees it: operations, loops, what they touch and what they cost.
+
+The verifier, the chooser and the timeline read this alone, so none of them can know a kernel by
+name. It is plain data, and can be stored.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from torch_tilescale.lowering.errors import Location
+from torch_tilescale.lowering.records import record
+from torch_tilescale.lowering.schedule.model import WSGrid
+from torch_tilescale.lowering.sizes import Size
+
+Space = Literal["global", "shared", "fragment", "local"]
+Kind = Literal["tma_load", "cp_async_load", "gemm", "tile", "scalar", "loop", "while"]
+PRIVATE: tuple[Space, ...] = ("fragment", "local")
+
+
+@record
+@dataclass(frozen=True)
+class Storage:
+    space: Space
+    bytes: int
+    where: Location | None
+
+
+@record
+@dataclass(frozen=True)
+class Work:
+    """What one run of an operation asks of each unit. `instructions` is over all threads."""
+
+    flops: int = 0
+    shared_bytes: int = 0
+    load_bytes: int = 0
+    store_bytes: int = 0
+    instructions: int = 0
+
+
+@record
+@dataclass(frozen=True)
+class Node:
+    """An operation or a loop. A loop's `reads` and `writes` cover its body.
+
+    `overwrites` are the buffers whose earlier contents no longer matter. `control` is what its
+    guards and a loop's limits read. `axes` are the grid's axes that its addresses, guards and
+    limits vary with. `part` is the constant region that a load writes, and `cluster_sizes` are
+    the numbers of blocks that can split it. A `demanded` load must go through a pipeline, and a
+    `per_thread` operation means something else with another thread count.
+    """
+
+    id: str
+    kind: Kind
+    where: Location | None
+    named: bool
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    overwrites: tuple[str, ...] = ()
+    control: tuple[str, ...] = ()
+    guarded: bool = False
+    axes: tuple[int, ...] = ()
+    part: tuple[tuple[int, int], ...] | None = None
+    demanded: bool = False
+    per_thread: bool = False
+    cluster_sizes: tuple[int, ...] = ()
+    work: Work = Work()
+    body: tuple["Node", ...] = ()
+    trips: "Size | None" = None
+    stages: int | None = None
+    starts_at_zero: bool = True
+    unfit_as_scope: str | None = None
+
+    @property
+    def is_loop(self) -> bool:
+        return self.kind in ("loop", "while")
+
+    @property
+    def is_load(self) -> bool:
+        return self.kind in ("tma_load", "cp_async_load")
+
+    @property
+    def touches(self) -> set[str]:
+        return {*self.reads, *self.writes}
+
+    def is_shared_by(self, grid: WSGrid) -> bool:
+        """Whether a cluster's blocks all load the same tile here, and can each fetch a part."""
+        return grid.cluster in self.cluster_sizes and grid.cluster_axis not in self.axes
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.body:
+            yield from child.walk()
+
+
+@record
+@dataclass(frozen=True)
+class Outline:
+    """`root` is the kernel's body, as a loop of one trip. `tensor_bytes` sizes each tensor."""
+
+    root: Node
+    storage: dict[str, Storage]
+    grid: tuple[Size, ...]
+    threads: int
+    tensor_bytes: dict[str, Size]
+
+    def is_private(self, buffer: str) -> bool:
+        return self.storage[buffer].space in PRIVATE

@@ -1,0 +1,171 @@
+"""Ranks candidate schedules for given sizes. It needs no TVM, so stored candidates rank too."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch_tilescale.lowering.machine import Machine
+from torch_tilescale.lowering.records import record
+from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.schedule.outline import Node, Outline
+from torch_tilescale.lowering.schedule.plan import Plan
+from torch_tilescale.lowering.schedule.resolve import resolve
+from torch_tilescale.lowering.schedule.timeline import Bar, Timeline, simulate
+from torch_tilescale.lowering.sizes import ceildiv, evaluate
+
+# Longer loops and more tiles are extrapolated from these.
+_SIMULATED_TRIPS = (10, 14)
+_SIMULATED_TILES = (1, 3)
+_UNKNOWN_TRIPS = 16
+
+
+@record
+@dataclass(frozen=True)
+class Candidate:
+    """A schedule that fits. `resident` blocks of it share a multiprocessor. Candidates with the
+    same `core` differ only in their grid's order, and so share a timeline."""
+
+    summary: str
+    schedule: WSSchedule
+    resident: int
+    core: int
+
+
+@record
+@dataclass(frozen=True)
+class Rejected:
+    summary: str
+    reason: str
+
+
+@record
+@dataclass(frozen=True)
+class Options:
+    """A program's outline, with every schedule that the chooser thought of for it."""
+
+    outline: Outline
+    candidates: tuple[Candidate, ...]
+    rejected: tuple[Rejected, ...]
+
+
+@record
+@dataclass(frozen=True)
+class Estimate:
+    """`limit` names what the time is mostly due to."""
+
+    microseconds: float
+    limit: str
+
+
+class Ranker:
+    def __init__(self, options: Options, machine: Machine) -> None:
+        self.options, self._outline, self._machine = options, options.outline, machine
+        self._plans: dict[int, Plan] = {}
+        self._timelines: dict[object, Timeline] = {}
+        self._loops = [node for node in self._outline.root.walk() if node.is_loop][1:]
+
+    def rank(self, sizes: Mapping[str, int]) -> list[tuple[Estimate, Candidate]]:
+        estimates = [(self.estimate(c, sizes), c) for c in self.options.candidates]
+        return sorted(estimates, key=lambda pair: pair[0].microseconds)
+
+    def estimate(self, candidate: Candidate, sizes: Mapping[str, int]) -> Estimate:
+        machine, grid, trips = self._machine, candidate.schedule.grid, self._trips(sizes)
+        extents = [max(evaluate(extent, sizes), 1) for extent in self._outline.grid]
+        extents[grid.cluster_axis] = (
+            ceildiv(extents[grid.cluster_axis], grid.cluster) * grid.cluster
+        )
+        tiles = math.prod(extents)
+        rounds = ceildiv(tiles, machine.multiprocessors // grid.cluster * grid.cluster)
+        cycles, busy = self._on_one_multiprocessor(candidate, trips, rounds)
+        moved = tiles * self._l2_bytes(self._outline.root, candidate.schedule, trips)
+        tensors = sum(evaluate(size, sizes) for size in self._outline.tensor_bytes.values())
+        unit, most = max(busy.items(), key=lambda item: item[1], default=("", 0.0))
+        limits = {
+            f"{unit} busy {most / cycles:.0%} of the time" if most else "latency": cycles,
+            "L2 bandwidth": machine.load_latency + moved / machine.chip_l2_bandwidth,
+            "memory bandwidth": machine.load_latency
+            + min(tensors, moved) / machine.chip_memory_bandwidth,
+        }
+        # A kernel near several limits meets none of them exactly.
+        total = sum(value**machine.overlap for value in limits.values()) ** (1 / machine.overlap)
+        total += machine.launch_latency + machine.cluster_latency * (grid.cluster > 1)
+        total += moved / machine.multiprocessors * machine.l2_byte_cycles
+        return Estimate(total / machine.cycles_per_microsecond, max(limits, key=limits.__getitem__))
+
+    def bars(self, candidate: Candidate, sizes: Mapping[str, int]) -> tuple[Bar, ...]:
+        """The first few tiles' timeline, with long loops cut short."""
+        trips = {
+            name: min(count, _SIMULATED_TRIPS[-1]) for name, count in self._trips(sizes).items()
+        }
+        tiles = _SIMULATED_TILES[-1] if candidate.schedule.grid.persistent else 1
+        return simulate(self._plan(candidate), trips, tiles, self._machine, draw=True).bars
+
+    def _trips(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        return {
+            loop.id: _UNKNOWN_TRIPS if loop.trips is None else max(evaluate(loop.trips, sizes), 0)
+            for loop in self._loops
+        }
+
+    def _l2_bytes(self, scope: Node, schedule: WSSchedule, trips: Mapping[str, int]) -> float:
+        total, grid = 0.0, schedule.grid
+        for node in scope.body:
+            if node.is_loop:
+                total += trips[node.id] * self._l2_bytes(node, schedule, trips)
+            else:
+                total += (
+                    node.work.load_bytes / (grid.cluster if node.is_shared_by(grid) else 1)
+                    + node.work.store_bytes
+                )
+        return total
+
+    def _on_one_multiprocessor(
+        self, candidate: Candidate, trips: Mapping[str, int], tiles: int
+    ) -> tuple[float, Mapping[str, float]]:
+        one, busy = self._extrapolated(candidate, trips, 1)
+        busy = {unit: cycles * tiles for unit, cycles in busy.items()}
+        if not candidate.schedule.grid.persistent:
+            # Blocks that are resident together fill each other's gaps.
+            waves = ceildiv(tiles, candidate.resident)
+            slowest = max(busy.values(), default=0.0)
+            alone = one * waves + self._machine.block_latency * (waves - 1)
+            return max(alone, slowest + one - slowest / tiles), busy
+        few, more = _SIMULATED_TILES
+        if tiles == few:
+            return one, busy
+        per_tile = (self._extrapolated(candidate, trips, more)[0] - one) / (more - few)
+        return one + per_tile * (tiles - few), busy
+
+    def _extrapolated(
+        self, candidate: Candidate, trips: Mapping[str, int], tiles: int
+    ) -> tuple[float, Mapping[str, float]]:
+        scopes = {scope.id for scope in candidate.schedule.scopes}
+        trips = {name: count for name, count in trips.items() if name in scopes}
+        short, long = (
+            {name: min(count, most) for name, count in trips.items()} for most in _SIMULATED_TRIPS
+        )
+        b = self._timeline(candidate, long, tiles)
+        if long == trips:
+            return b.cycles, dict(b.busy.items())
+        a = self._timeline(candidate, short, tiles)
+        steps = [_steps(self._outline.root, counts) for counts in (short, long, trips)]
+        beyond = (steps[2] - steps[1]) / max(steps[1] - steps[0], 1)
+        busy = Counter({unit: n + (n - a.busy[unit]) * beyond for unit, n in b.busy.items()})
+        return b.cycles + (b.cycles - a.cycles) * beyond, dict(busy.items())
+
+    def _timeline(self, candidate: Candidate, trips: Mapping[str, int], tiles: int) -> Timeline:
+        key = (candidate.core, tiles, *trips.values())
+        if key not in self._timelines:
+            self._timelines[key] = simulate(self._plan(candidate), trips, tiles, self._machine)
+        return self._timelines[key]
+
+    def _plan(self, candidate: Candidate) -> Plan:
+        if candidate.core not in self._plans:
+            self._plans[candidate.core] = resolve(self._outline, candidate.schedule)
+        return self._plans[candidate.core]
+
+
+def _steps(scope: Node, trips: Mapping[str, int]) -> int:
+    return sum(
+        trips[node.id] * _steps(node, trips) if node.id in trips else 1 for node in scope.body
+    )

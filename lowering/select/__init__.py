@@ -1,0 +1,1 @@
+"""Instruction selection: tile operations become loops over `csrc` primitives."""

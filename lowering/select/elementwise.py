@@ -1,0 +1,175 @@
+"""Work that each thread does on its own elements: scalar statements, parallel loops, fills, scans."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from torch_tilescale.lowering.dtypes import HALF_FLOATS
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.build import assign, do, registers, repeat, when
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Declare,
+    Fill,
+    For,
+    Let,
+    Parallel,
+    Scan,
+    Stmt,
+    Store,
+)
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
+from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
+from torch_tilescale.lowering.select.site import Site
+
+# Past this many rounds, a loop that indexes no registers is not unrolled.
+_MAX_UNROLL = 32
+
+
+class Scalars:
+    """Lowers loads and stores. `in_first_thread` gives a parallel loop's indices in thread 0,
+    which name the same registers as every other thread's."""
+
+    def __init__(
+        self,
+        site: Site,
+        in_first_thread: Mapping[Var, Expr] | None = None,
+        first_copy: Expr | bool = True,
+    ) -> None:
+        self._site, self._in_first_thread = site, in_first_thread or {}
+        self._first_copy = scalar.lift(first_copy)
+
+    def _register(self, fragment: Buffer, indices: Sequence[Expr]) -> Expr:
+        indices = [scalar.substitute(index, self._in_first_thread) for index in indices]
+        return self._site.bounds.simplify(self._site.layouts[fragment.name].register(indices))
+
+    def value(self, expr: Expr) -> Expr:
+        def load(old: Expr) -> Expr:
+            buffer = self._site.program.buffers[old.source.name]
+            if buffer.space == "fragment":
+                return self._site.flat(buffer).load(self._register(buffer, old.indices))
+            return self._site.read(buffer, list(old.indices))
+
+        return scalar.rewrite(expr, scalar.Load, load)
+
+    def statement(self, stmt: Stmt) -> Body:
+        if not isinstance(stmt, Store):
+            lowered = walk.map_operands(stmt, self.value)
+            return (walk.map_bodies(lowered, self.body),)
+        site, buffer, value = self._site, stmt.buffer, self.value(stmt.value)
+        flat = site.flat(buffer)
+        if buffer.space == "fragment":
+            return (assign(flat, value, self._register(buffer, stmt.indices)),)
+        indices = [self.value(index) for index in stmt.indices]
+        offset = site.offset(buffer, indices)
+        store = (
+            do("atomic_add", flat.address(offset), value)
+            if stmt.atomic
+            else assign(flat, value, offset)
+        )
+        once = [] if buffer.space == "local" else [self._first_copy]
+        return when(scalar.all_of([*once, site.inside(buffer, indices)]), [store])
+
+    def body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self.statement(stmt))
+
+
+def for_each_run(
+    site: Site,
+    layout: FragmentLayout,
+    width: int,
+    body: Callable[[Expr, list[Expr]], Iterable[Stmt]],
+    in_registers: bool,
+) -> Body:
+    """Loop over a thread's runs of `width` elements. `body` gets the first register and indices."""
+    count = layout.registers // width
+    index = scalar.var("part") if count > 1 else scalar.const(0)
+    if count > 1:
+        site.bounds.assume(index, 0, count - 1)
+    thread = site.role.thread if layout.threads > 1 else scalar.const(0)
+    indices = [site.bounds.simplify(i) for i in layout.element(thread, index * width)]
+    exists = scalar.all_of(
+        site.bounds.simplify(i < n) for i, n in zip(indices, layout.shape, strict=True)
+    )
+    inner = when(exists, body(index * width, indices))
+    kind = "unroll" if in_registers or count <= _MAX_UNROLL else "serial"
+    return (
+        (For(index, scalar.const(0), scalar.const(count), inner, kind=kind),)
+        if count > 1
+        else inner
+    )  # type: ignore[arg-type]
+
+
+def is_first_copy(site: Site, layout: FragmentLayout) -> Expr:
+    return site.bounds.simplify(scalar.equals(layout.copy_number(site.role.thread), 0))
+
+
+def one_thread_each(shape: Sequence[int]) -> FragmentLayout:
+    """For a local array, every thread visits every element."""
+    return coalesced(shape, threads=1, vector=1)
+
+
+def lower_parallel(site: Site, loop: Parallel) -> Body:
+    layout = site.layouts[loop.key]
+    spaces = {site.program.buffers[name].space for name in walk.touches(loop.body)}
+
+    def iteration(register: Expr, indices: list[Expr]) -> Body:
+        first = dict(zip(loop.axes, map(scalar.lift, layout.element(0, register)), strict=True))
+        bound = zip(loop.axes, indices, loop.extents, strict=True)
+        lets = [Let(axis, index, (0, extent - 1)) for axis, index, extent in bound]
+        return (*lets, *Scalars(site, first, is_first_copy(site, layout)).body(loop.body))
+
+    return for_each_run(site, layout, 1, iteration, in_registers="fragment" in spaces)
+
+
+def lower_fill(site: Site, fill: Fill) -> Body:
+    region, scalars = fill.dst, Scalars(site)
+    if region.buffer.space == "fragment":
+        flat, value = site.flat(region.buffer), scalars.value(fill.value)
+        return repeat(flat.extents[0], lambda register: [assign(flat, value, register)], "part")
+    local = region.buffer.space == "local"
+    layout = one_thread_each(region.shape) if local else coalesced(region.shape, site.threads, 1)
+
+    def store(_: Expr, indices: list[Expr]) -> Body:
+        return scalars.statement(Store(region.buffer, tuple(region.element(indices)), fill.value))
+
+    return for_each_run(site, layout, 1, store, in_registers=local)
+
+
+def lower_scan(site: Site, scan: Scan) -> Body:
+    """In place on a shared tile: each thread walks whole lines."""
+    tile, length = scan.dst.buffer, scan.dst.extents[scan.dim]
+    lines = replace(
+        scan.dst, extents=tuple(1 if d == scan.dim else n for d, n in enumerate(scan.dst.extents))
+    )
+    layout = coalesced(lines.shape or (1,), site.threads, 1)
+    running = registers(
+        f"{tile.name}.running", dtype="float32" if tile.dtype in HALF_FLOATS else tile.dtype
+    )
+    site.needs.buffers[running.name] = running
+    combine = tirx.Add if scan.operator == "sum" else tirx.Max
+
+    def line(_: Expr, indices: list[Expr]) -> Body:
+        def place(position: Expr | int) -> Expr:
+            element = lines.element(indices)
+            element[scan.dim] = scalar.lift(length - 1 - position if scan.reverse else position)
+            return site.offset(tile, element)
+
+        def value(position: Expr | int) -> Expr:
+            return scalar.cast(site.flat(tile).load(place(position)), running.dtype)
+
+        step = scalar.var("position")
+        site.bounds.assume(step, 1, length - 1)
+        advance = (
+            assign(running, combine(running.load(0), value(step))),
+            assign(site.flat(tile), scalar.cast(running.load(0), tile.dtype), place(step)),
+        )
+        return (
+            Declare(running),
+            assign(running, value(0)),
+            For(step, scalar.const(1), scalar.const(length), advance),
+        )
+
+    return when(
+        is_first_copy(site, layout), for_each_run(site, layout, 1, line, in_registers=False)
+    )

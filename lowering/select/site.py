@@ -1,0 +1,121 @@
+"""Where an operation runs: its threads, its layouts, and the addresses of its buffers."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
+from torch_tilescale.lowering.ir.build import elected, when
+from torch_tilescale.lowering.ir.nodes import Access, Body, Buffer, Placed, Program, Role, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
+from torch_tilescale.lowering.launch import TensorMapArg
+from torch_tilescale.lowering.layout.fragment import FragmentLayout
+from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.schedule.model import WSRole
+
+
+@dataclass
+class Needs:
+    """What the selected instructions need outside the kernel's body."""
+
+    tensor_maps: dict[TensorMapArg, Var] = field(default_factory=dict)
+    helpers: dict[str, None] = field(default_factory=dict)
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Site:
+    program: Program
+    bounds: Bounds
+    needs: Needs
+    role: Role
+    placed: Placed = field(default_factory=lambda: Placed(()))
+
+    @property
+    def warps(self) -> WSRole:
+        return self.program.verified.roles[self.role.name]
+
+    @property
+    def threads(self) -> int:
+        return self.warps.team_warps * WARP
+
+    @property
+    def layouts(self) -> Mapping[str, FragmentLayout]:
+        return self.program.fragment_layouts[self.role.name]
+
+    def by_one_thread(self, body: Iterable[Stmt]) -> Body:
+        if self.program.verified.is_solo(self.role.name):
+            return tuple(body)
+        return when(self.bounds.simplify(scalar.equals(self.role.warp, 0)), when(elected(), body))
+
+    def access(self, buffer: Buffer, writes: bool) -> Access:
+        return Access(buffer.name, writes, as_producer=buffer.name in self.placed.produces)
+
+    def tensor_map(self, tensor: Buffer, box: Sequence[int], swizzle: int) -> Expr:
+        key = TensorMapArg(tensor.name, tuple(box), swizzle)
+        if key not in self.needs.tensor_maps:
+            kind = tvm.ir.PointerType(tirx.TensorMapType())
+            self.needs.tensor_maps[key] = tirx.Var(f"{tensor.name}_map", kind)
+        return tirx.address_of(self.needs.tensor_maps[key])
+
+    def flat(self, buffer: Buffer) -> Buffer:
+        """The buffer as one thread addresses it: an array of one dimension."""
+        if buffer.space == "fragment":
+            count = self.layouts[buffer.name].registers
+        else:
+            count = math.prod(buffer.extents) if buffer.space == "local" else INT32_MAX
+        return replace(buffer, shape=(scalar.const(count),), strides=())
+
+    def version_offset(self, tile: Buffer) -> Expr:
+        """Where this operation's version of a shared tile starts. Each team has its own."""
+        pipelined = tile.name in self.program.verified.pipeline_of
+        version = self.placed.slots[tile.name] if pipelined else self.role.team
+        return version * (tile.shared_layout.bytes // tile.element_bytes)
+
+    def plain_address(self, tile: Buffer, indices: Sequence[Expr | int]) -> Expr:
+        offset = self.bounds.simplify(tile.shared_layout.plain_offset(indices))
+        return self.flat(tile).address(self.version_offset(tile) + offset)
+
+    def offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+        """An element's place in `flat(buffer)`, for all but fragments."""
+        simplify = self.bounds.simplify
+        if buffer.space == "global":
+            terms = list(zip(map(simplify, indices), buffer.strides, strict=True))
+            last = sum(
+                self.bounds.range(n)[1] * self.bounds.range(s)[1]
+                for n, s in zip(buffer.shape, buffer.strides, strict=True)
+            )
+            kind = "int32" if last <= INT32_MAX else "int64"
+            return sum(
+                scalar.cast(index, kind) * scalar.cast(stride, kind) for index, stride in terms
+            )
+        if buffer.space == "local":
+            return simplify(
+                sum(index * math.prod(buffer.extents[d + 1 :]) for d, index in enumerate(indices))
+            )
+        layout = buffer.shared_layout
+        if not layout.swizzle:
+            return self.version_offset(buffer) + simplify(layout.plain_offset(indices))
+        # Keeping the xor apart from the rest lets an unrolled loop share a few of them.
+        in_slab = indices[-1] % layout.slab_columns
+        row_start = simplify(layout.plain_offset(indices) - in_slab)
+        swizzled = simplify(in_slab) ^ simplify(layout.swizzle_mask(indices[-2]))
+        return self.version_offset(buffer) + row_start + swizzled
+
+    def inside(self, buffer: Buffer, indices: Sequence[Expr], width: int = 1) -> Expr:
+        """Whether `width` elements along a row lie in a tensor. On-chip buffers are unchecked."""
+        if buffer.space != "global":
+            return scalar.lift(True)
+        ends = [*indices[:-1], indices[-1] + (width - 1)]
+        tests = [index >= 0 for index in indices] + [
+            i < n for i, n in zip(ends, buffer.shape, strict=True)
+        ]
+        return scalar.all_of(map(self.bounds.simplify, tests))
+
+    def read(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+        value = self.flat(buffer).load(self.offset(buffer, indices))
+        inside = self.inside(buffer, indices)
+        if scalar.as_int(inside) == 1:
+            return value
+        return tirx.if_then_else(inside, value, scalar.const(0, buffer.dtype))

@@ -1,0 +1,162 @@
+"""Gemms as warpgroup matrix instructions. They are issued here, and waited for where needed."""
+
+import textwrap
+from dataclasses import dataclass
+
+from torch_tilescale.lowering.errors import LayoutError
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.build import do, repeat, value_of
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Call, Gemm, Let, Region, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr
+from torch_tilescale.lowering.layout.fragment import warpgroup_split
+from torch_tilescale.lowering.layout.shared import SWIZZLE_ROWS
+from torch_tilescale.lowering.machine import (
+    WARPGROUP_WARPS,
+    WGMMA_DEPTH,
+    WGMMA_MAX_COLUMNS,
+    WGMMA_ROWS,
+)
+from torch_tilescale.lowering.select.elementwise import Scalars
+from torch_tilescale.lowering.select.matrix_stores import CUDA_TYPES
+from torch_tilescale.lowering.select.site import Site
+
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    """An operand is "transposed" when its rows in shared memory run along K. `transposed_a` is
+    None when A comes from registers."""
+
+    columns: int
+    dtype: str
+    transposed_a: bool | None
+    transposed_b: bool
+
+    @property
+    def name(self) -> str:
+        forms = {None: "r", False: "n", True: "t"}
+        operands = forms[self.transposed_a] + forms[self.transposed_b]
+        return f"wgmma_64x{self.columns}_{_PTX_TYPES[self.dtype]}_{operands}"
+
+    def definition(self) -> str:
+        count, kind = self.columns // 2, _PTX_TYPES[self.dtype]
+        flags = [int(flag) for flag in (self.transposed_a, self.transposed_b) if flag is not None]
+        from_registers = self.transposed_a is None
+        inputs = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a)']
+        b = count + len(inputs)
+        a = ", ".join(f"%{i}" for i in range(count, b))
+        accumulators = ", ".join(f"%{i}" for i in range(count))
+        text = (
+            f"{{ .reg .pred p; setp.ne.b32 p, %{b + 1}, 0; "
+            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k16.f32.{kind}.{kind} "
+            f"{{{accumulators}}}, {'{' + a + '}' if from_registers else a}, %{b}, p, 1, 1, "
+            f"{', '.join(map(str, flags))}; }}"
+        )
+        outputs = ", ".join(f"TS_ACC4(d,{i})" for i in range(0, count, 4))
+        twin = ", ".join(map(str, [self.columns, CUDA_TYPES[self.dtype], *flags]))
+        lines = [
+            f"TS_DEVICE void {self.name}(float* d, {'const uint*' if from_registers else 'uint64_t'} a, "
+            "uint64_t b, int accumulate) {",
+            "#ifdef TS_EMULATOR",
+            f"  ts::wgmma_{'rs' if from_registers else 'ss'}<{twin}>(d, a, b, accumulate);",
+            "#else",
+            "  asm volatile(",
+            *(f'      "{line} "' for line in textwrap.wrap(text, 108)),
+            *textwrap.wrap(outputs, 116, initial_indent="      : ", subsequent_indent=" " * 8),
+            f'      : {", ".join(inputs)}, "l"(b), "r"(accumulate));',
+            "#endif",
+            "}",
+        ]
+        return "\n".join(lines)
+
+
+def pin(registers: Buffer) -> Stmt:
+    """Keep the compiler from moving uses of a flat fragment across a fence or a wait."""
+    if registers.dtype == "float32":
+        return do(f"pin<{registers.extents[0]}>", registers.address(0))
+    return do(f"pin<{registers.extents[0] // 2}>", _words(registers, 0))
+
+
+def _words(registers: Buffer, index: Expr | int) -> Expr:
+    return value_of("as_words", registers.address(index), dtype="handle")
+
+
+class _SharedOperand:
+    def __init__(self, site: Site, gemm: Gemm, region: Region, transposed: bool) -> None:
+        self._site, self._tile, self._transposed = site, region.buffer, transposed
+        self._origin = [Scalars(site).value(start) for start in region.origin]
+        layout = self._tile.shared_layout
+        column_step = layout.slab_columns if transposed else WGMMA_DEPTH
+        steps = zip((SWIZZLE_ROWS, column_step), self._origin[-2:], strict=True)
+        if not layout.swizzle or not all(site.bounds.divides(step, start) for step, start in steps):
+            raise LayoutError(
+                f"The tensor cores cannot read this part of {self._tile.name}{layout.shape}: the "
+                f"tile needs a multiple of {SWIZZLE_ROWS} rows and of 16 columns, and a slice must "
+                f"start at a multiple of {SWIZZLE_ROWS} rows and of {column_step} columns.",
+                gemm.where,
+            )
+        slab_bytes = layout.shape[-2] * layout.swizzle if transposed else 16
+        start = site.plain_address(self._tile, [0] * len(layout.shape))
+        descriptor = value_of(
+            f"matrix_descriptor<{layout.swizzle}, {slab_bytes}>", start, dtype="uint64"
+        )
+        self.setup = Let(scalar.var(f"{self._tile.name}_descriptor", "uint64"), descriptor)
+
+    def at(self, outer: Expr, depth: Expr) -> Expr:
+        """The descriptor of the piece that starts at this M (or N) and K."""
+        *leading, top, left = self._origin
+        row, column = (depth, outer) if self._transposed else (outer, depth)
+        offset = self._tile.shared_layout.plain_offset([*leading, top + row, left + column])
+        size = self._site.bounds.simplify(offset * self._tile.element_bytes)
+        return value_of("advance", self.setup.var, size, dtype="uint64")
+
+
+def lower_gemm(site: Site, gemm: Gemm) -> Body:
+    m, n, k = gemm.mnk
+    split = warpgroup_split(site.layouts[gemm.c.buffer.name].squeezed())
+    assert split, "a gemm fixes the layout of its result"
+    down, across = split
+    height, width = m // down, n // across
+    step = 8 if gemm.transpose_b else gemm.b.buffer.shared_layout.slab_columns
+    columns = (
+        max(c for c in range(step, WGMMA_MAX_COLUMNS + 1, step) if width % c == 0)
+        if width > WGMMA_MAX_COLUMNS
+        else width
+    )
+    result = site.flat(gemm.c.buffer)
+    a_registers = site.flat(gemm.a.buffer) if gemm.a.buffer.space == "fragment" else None
+    a = None if a_registers else _SharedOperand(site, gemm, gemm.a, gemm.transpose_a)
+    b = _SharedOperand(site, gemm, gemm.b, not gemm.transpose_b)
+    instruction = _Instruction(
+        columns, gemm.b.buffer.dtype, gemm.transpose_a if a else None, not gemm.transpose_b
+    )
+    site.needs.helpers[instruction.definition()] = None
+    group = site.role.warp // WARPGROUP_WARPS
+    keeps = site.bounds.simplify(scalar.tirx.Not(Scalars(site).value(gemm.clear)))
+
+    def issue(depth: Expr, strip: Expr, piece: Expr) -> list[Stmt]:
+        if a:
+            left = a.at(group % down * height + strip * WGMMA_ROWS, depth * WGMMA_DEPTH)
+        else:
+            assert a_registers
+            left = _words(a_registers, strip * (k // 2) + depth * (WGMMA_DEPTH // 2))
+        right = b.at(group // down * width + piece * columns, depth * WGMMA_DEPTH)
+        target = result.address(strip * (width // 2) + piece * (columns // 2))
+        return [Call(instruction.name, (target, left, right, scalar.tirx.any(keeps, depth > 0)))]
+
+    def strips(depth: Expr) -> Body:
+        def pieces(strip: Expr) -> Body:
+            return repeat(
+                width // columns, lambda piece: issue(depth, strip, piece), "piece", site.bounds
+            )
+
+        return repeat(height // WGMMA_ROWS, pieces, "strip", site.bounds)
+
+    return (
+        *(operand.setup for operand in (a, b) if operand),
+        *(pin(fragment) for fragment in (a_registers, result) if fragment),
+        do("wgmma_fence"),
+        *repeat(k // WGMMA_DEPTH, strips, "depth", site.bounds),
+        do("wgmma_commit"),
+    )

@@ -1,0 +1,116 @@
+"""The state of one trace: the open blocks, the names in use and the program so far."""
+
+import contextlib
+import contextvars
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from types import FrameType
+
+from torch_tilescale.lowering.errors import Location, ProgramError
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.names import Names
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Stmt
+from torch_tilescale.lowering.ir.scalar import Expr, Var
+from torch_tilescale.lowering.schedule.model import WSID, WSSchedule
+
+Annotations = Mapping[str, object] | None
+
+_INTERNAL = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+
+
+def here() -> Location | None:
+    """The line of the tile program that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame = frame.f_back
+    return frame and Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def mistake(problem: str, details: str = "") -> ProgramError:
+    return ProgramError(problem, here(), details=details)
+
+
+def settle(annotations: Annotations, **keywords: object) -> dict[str, object]:
+    """An operation's settings. The one rule: an annotation overrides the keyword of its name."""
+    settings = {WSID: None, **keywords}
+    for key, value in (annotations or {}).items():
+        if key not in settings:
+            raise mistake(f"This operation has no annotation {key!r}.", f"It takes {[*settings]}.")
+        if key == WSID and not (isinstance(value, str) and value):
+            raise mistake(f"An operation's id is {value!r}; it must be a string that is not empty.")
+        settings[key] = value
+    return settings
+
+
+@dataclass(eq=False)
+class Frame:
+    """A run-time block. Values bound in it end with it."""
+
+    kind: str
+    body: list[Stmt] = field(default_factory=list)
+    closed: bool = False
+
+
+@dataclass
+class Launch:
+    grid: tuple[Expr, ...]
+    axes: tuple[Var, ...]
+    threads: int
+    where: Location | None
+    body: Body = ()
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.buffers: dict[str, Buffer] = {}
+        self.frames: list[Frame] = []
+        self.launch: Launch | None = None
+        self.thread = scalar.var(self.names.fresh("thread_id"))
+        self.schedule: WSSchedule | None = None
+        self.schedule_where: Location | None = None
+
+    def variable(self, hint: str, dtype: str = "int32") -> Var:
+        return scalar.var(self.names.fresh(hint), dtype)
+
+    def inside(self, kind: str) -> bool:
+        return any(frame.kind == kind for frame in self.frames)
+
+    def emit(self, stmt: Stmt, settings: Mapping[str, object] | None = None) -> None:
+        if not self.frames:
+            raise mistake("This statement is outside `with T.Kernel(...)`.")
+        op_id = (settings or {}).get(WSID)
+        stmt = replace(stmt, where=stmt.where or here(), id=str(op_id) if op_id else stmt.id)
+        self.frames[-1].body.append(stmt)
+
+    @contextlib.contextmanager
+    def block(self, kind: str) -> Iterator[Frame]:
+        frame = Frame(kind)
+        self.frames.append(frame)
+        try:
+            yield frame
+        finally:
+            self.frames.remove(frame)
+            frame.closed = kind != "group"
+
+
+_current: contextvars.ContextVar[Builder | None] = contextvars.ContextVar("builder", default=None)
+
+
+def current() -> Builder:
+    builder = _current.get()
+    if builder is None:
+        raise mistake("This works only inside a function marked with @T.prim_func.")
+    return builder
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[Builder]:
+    builder = Builder()
+    token = _current.set(builder)
+    try:
+        yield builder
+    finally:
+        _current.reset(token)

@@ -1,0 +1,139 @@
+"""Operations on whole tiles."""
+
+import enum
+from typing import Any, Literal, get_args
+
+from torch_tilescale.language.buffers import Element, Tile
+from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
+from torch_tilescale.language.values import Scalar, to_expr
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.nodes import Copy, Engine, Fill, Gemm, Region, Scan, Store
+from torch_tilescale.lowering.schedule.model import WSSchedule
+
+Operand = Tile | Region | Element
+
+
+class GemmWarpPolicy(enum.Enum):
+    """How warpgroups share a product: as the compiler sees fit, by rows, or by columns."""
+
+    Square = None
+    FullRow = "m"
+    FullCol = "n"
+
+
+def _region(operand: object, like: Region | None = None) -> Region:
+    """An element is the origin of a region with the extents of `like`, on its last dimensions."""
+    if isinstance(operand, Region):
+        return operand
+    if isinstance(operand, Tile):
+        if any(scalar.as_int(size) is None for size in operand.buffer.shape):
+            raise mistake(f"{operand.name} has run-time sizes, so give a slice or an origin.")
+        return operand.buffer.whole()
+    if not isinstance(operand, Element):
+        raise mistake(f"{operand!r} is not a buffer, a slice or an element.")
+    rank = len(operand.indices)
+    extents = () if like is None else like.extents if len(like.extents) <= rank else like.shape
+    if len(extents) > rank:
+        raise mistake(
+            f"A tile of shape {extents} does not fit {operand.buffer.name}'s {rank} axes."
+        )
+    return Region(operand.buffer, operand.indices, (1,) * (rank - len(extents)) + extents)
+
+
+def _pair(src: Operand, dst: Operand) -> tuple[Region, Region]:
+    if isinstance(src, Element):
+        return _region(src, like=_region(dst)), _region(dst)
+    return _region(src), _region(dst, like=_region(src))
+
+
+def copy(
+    src: Operand,
+    dst: Operand,
+    *,
+    disable_tma: bool = False,
+    prefer_instruction: Engine | None = None,
+    annotations: Annotations = None,
+) -> None:
+    """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing."""
+    settings = settle(annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction)
+    prefer: Any = settings["prefer_instruction"]
+    if prefer is not None and prefer not in get_args(Engine):
+        raise mistake(f"prefer_instruction is {prefer!r}; it must be one of {get_args(Engine)}.")
+    if settings["disable_tma"] and prefer == "tma":
+        raise mistake("This copy both disables TMA and prefers it.")
+    at_most: Engine = "cp_async" if settings["disable_tma"] else "tma"
+    current().emit(Copy(*_pair(src, dst), prefer=prefer, engine=at_most), settings)
+
+
+def fill(buffer: Operand, value: Scalar, *, annotations: Annotations = None) -> None:
+    region = _region(buffer)
+    current().emit(Fill(region, to_expr(value, region.buffer.dtype)), settle(annotations))
+
+
+def clear(buffer: Operand, *, annotations: Annotations = None) -> None:
+    fill(buffer, 0, annotations=annotations)
+
+
+def gemm(
+    A: Operand,
+    B: Operand,
+    C: Operand,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    *,
+    annotations: Annotations = None,
+) -> None:
+    """`C += A @ B`, or `C = A @ B` with `clear_accum`. C is a float32 fragment."""
+    settings = settle(annotations, policy=policy, clear_accum=clear_accum)
+    if not isinstance(settings["policy"], GemmWarpPolicy):
+        raise mistake(f"policy is {settings['policy']!r}; it must be a T.GemmWarpPolicy.")
+    overwrite = to_expr(settings["clear_accum"], "bool")
+    operands = _region(A), _region(B), _region(C)
+    stmt = Gemm(
+        *operands, bool(transpose_A), bool(transpose_B), overwrite, settings["policy"].value
+    )
+    current().emit(stmt, settings)
+
+
+def atomic_add(dst: Element, value: Scalar, *, annotations: Annotations = None) -> None:
+    """Every thread that reaches this adds `value` to one element."""
+    if not isinstance(dst, Element):
+        raise mistake("T.atomic_add takes one element, such as X[i, j].", "Use it in T.Parallel.")
+    stmt = Store(dst.buffer, dst.indices, to_expr(value, dst.dtype), atomic=True)
+    current().emit(stmt, settle(annotations))
+
+
+def _scan(operator: Literal["sum", "max"]) -> Any:
+    def scan(
+        src: Operand,
+        dst: Operand | None = None,
+        dim: int = 0,
+        reverse: bool = False,
+        *,
+        annotations: Annotations = None,
+    ) -> None:
+        """An inclusive scan along `dim`, in place if there is no `dst`."""
+        source, result = _pair(src, src if dst is None else dst)
+        rank = len(source.extents)
+        if not -rank <= dim < rank:
+            raise mistake(f"dim is {dim}, and {source.buffer.name} has {rank} dimensions.")
+        current().emit(Scan(source, result, operator, dim % rank, reverse), settle(annotations))
+
+    return scan
+
+
+cumsum, cummax = _scan("sum"), _scan("max")
+
+
+def annotate_ws_schedule(schedule: WSSchedule) -> None:
+    """Run this kernel by a written schedule."""
+    builder = current()
+    if not isinstance(schedule, WSSchedule):
+        raise mistake(f"{schedule!r} is not a T.WSSchedule.")
+    if builder.schedule is not None:
+        raise mistake("This kernel has a schedule already.")
+    if [frame.kind for frame in builder.frames] != ["kernel"]:
+        raise mistake("A schedule belongs directly in the body of `with T.Kernel(...)`.")
+    builder.schedule, builder.schedule_where = schedule, here()

@@ -1,0 +1,188 @@
+"""Rewrites a function's syntax tree so that running it builds IR. Line numbers are kept."""
+
+import ast
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_tilescale.language.flow import Flow
+from torch_tilescale.lowering.errors import Location, ProgramError
+
+_FLOW, _FLOW_TYPE, _SIDE = "_tile_flow", "_tile_flow_type", "_tile_side"
+
+
+def _call(method: str, *args: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(ast.Name(_FLOW, ast.Load()), method, ast.Load()), [*args], [])
+
+
+def _arguments(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def _later(value: ast.expr) -> ast.expr:
+    return ast.Lambda(_arguments(), value)
+
+
+def _names(target: ast.AST | None) -> list[str]:
+    nodes = ast.walk(target) if target else ()
+    return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+
+
+def _hints(target: ast.AST | None) -> ast.expr:
+    return ast.Tuple([ast.Constant(name) for name in _names(target)], ast.Load())
+
+
+def _rebind(method: str, target: ast.AST | None) -> list[ast.stmt]:
+    """Pass each name that `target` has just set through a method of the Flow."""
+    return [
+        ast.Assign(
+            [ast.Name(n, ast.Store())], _call(method, ast.Constant(n), ast.Name(n, ast.Load()))
+        )
+        for n in _names(target)
+    ]
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, code: types.CodeType) -> None:
+        self._code = code
+
+    def _refuse(self, node: ast.stmt, what: str) -> ProgramError:
+        where = Location(self._code.co_filename, node.lineno, self._code.co_name)
+        return ProgramError(f"A tile program cannot use {what}.", where)
+
+    def visit(self, node: ast.AST) -> Any:
+        result = super().visit(node)
+        for new in result if isinstance(result, list) else [result]:
+            ast.copy_location(new, node)
+        return result
+
+    def _block(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        results = map(self.visit, body)
+        return [stmt for new in results for stmt in (new if isinstance(new, list) else [new])]
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        return node  # It is plain Python, or a macro that is rewritten on its own.
+
+    def visit_Break(self, node: ast.Break) -> ast.AST:
+        raise self._refuse(node, "`break`; put the rest of the loop under an `if`")
+
+    def visit_Continue(self, node: ast.Continue) -> ast.AST:
+        raise self._refuse(node, "`continue`; put the rest of the loop under an `if`")
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        local = node.id in self._code.co_varnames + self._code.co_cellvars
+        if local and isinstance(node.ctx, ast.Load):
+            return _call("read", ast.Constant(node.id), node)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        self.generic_visit(node)
+        if isinstance(node.targets[0], ast.Tuple):
+            node.value = _call("unpack", node.value, _hints(node.targets[0]))
+        return [node, *(stmt for target in node.targets for stmt in _rebind("bind", target))]
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        if node.value is None:
+            return ast.Pass()
+        return self.visit_Assign(ast.Assign([node.target], node.value))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        if not isinstance(node.target, ast.Name):
+            return self.generic_visit(node)
+        old = ast.copy_location(ast.Name(node.target.id, ast.Load()), node)
+        return self.visit_Assign(ast.Assign([node.target], ast.BinOp(old, node.op, node.value)))
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        if node.orelse:
+            raise self._refuse(node, "`else` after a loop")
+        source = self.visit(node.iter)
+        if isinstance(source, ast.Call) and ast.unparse(source.func) == "range":
+            source = _call("range", *source.args)
+        body = [*_rebind("introduce", node.target), *self._block(node.body)]
+        return ast.For(node.target, _call("loop", source, _hints(node.target)), body, [])
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        if node.orelse:
+            raise self._refuse(node, "`else` after a loop")
+        trips = _call("repeat", _later(self.visit(node.test)))
+        return ast.For(ast.Name(_SIDE, ast.Store()), trips, self._block(node.body), [])
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        sides = _call("branch", self.visit(node.test))
+        choice = ast.If(
+            ast.Name(_SIDE, ast.Load()), self._block(node.body), self._block(node.orelse)
+        )
+        return ast.For(ast.Name(_SIDE, ast.Store()), sides, [choice], [])
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        for item in node.items:
+            item.context_expr = _call("named", item.context_expr, _hints(item.optional_vars))
+            node.body[:0] = _rebind("introduce", item.optional_vars)
+        return node
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        return ast.Return(_call("leave", self.visit(node.value or ast.Constant(None))))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        method = "both" if isinstance(node.op, ast.And) else "either"
+        operands: list[ast.expr] = [self.visit(value) for value in node.values]
+        return functools.reduce(lambda left, right: _call(method, left, _later(right)), operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        return _call("negate", node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        return _call("choose", node.test, _later(node.body), _later(node.orelse))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        operands = [node.left, *node.comparators]
+        pairs: list[ast.expr] = [
+            ast.Compare(operands[i], [op], [operands[i + 1]]) for i, op in enumerate(node.ops)
+        ]
+        return functools.reduce(lambda left, right: _call("both", left, _later(right)), pairs)
+
+
+@functools.lru_cache(maxsize=256)
+def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
+    try:
+        lines, first_line = inspect.getsourcelines(code)
+    except OSError as error:
+        raise ProgramError(
+            f"The source of {code.co_name} cannot be read, and tracing needs it.",
+            details="Define the function in a file or a notebook.",
+        ) from error
+    # Nesting an indented definition keeps multi-line strings intact, which dedenting does not.
+    indented = lines[0][0].isspace()
+    tree = ast.parse("if True:\n" * indented + "".join(lines))
+    ast.increment_lineno(tree, first_line - 1 - indented)
+    function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    start = ast.parse(f"{_FLOW} = {_FLOW_TYPE}()").body[0]
+    function.body = [ast.copy_location(start, function), *_Rewriter(code)._block(function.body)]
+    function.decorator_list = []
+    # An enclosing function makes the original's free variables free here too.
+    enclosing = ast.parse(f"def enclosing({', '.join([_FLOW_TYPE, *code.co_freevars])}): pass")
+    enclosing.body[0].body = [function]  # type: ignore[attr-defined]
+    module = compile(ast.fix_missing_locations(enclosing), filename, "exec", dont_inherit=True)
+    return _inner_code(_inner_code(module, "enclosing"), code.co_name)
+
+
+def _inner_code(outer: types.CodeType, name: str) -> types.CodeType:
+    return next(c for c in outer.co_consts if isinstance(c, types.CodeType) and c.co_name == name)
+
+
+def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, with statements that build IR in the current trace."""
+    original = function.__code__
+    code = _rewritten_code(original, original.co_filename)
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells[_FLOW_TYPE] = types.CellType(Flow)
+    closure = tuple(cells[name] for name in code.co_freevars)
+    result = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result

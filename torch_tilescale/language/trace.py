@@ -1,0 +1,99 @@
+"""Turns a Python function into a tile program."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch_tilescale.language.buffers import TensorType, Tile
+from torch_tilescale.language.builder import Builder, tracing
+from torch_tilescale.language.flow import Flow
+from torch_tilescale.language.rewrite import rewritten
+from torch_tilescale.language.values import DType, Value
+from torch_tilescale.lowering.errors import Location, ProgramError
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.names import Names
+from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.lowering.ir.scalar import Var
+
+
+def prim_func(function: Callable[..., None]) -> Program:
+    """Trace a kernel. Each parameter is annotated with `T.Tensor(...)` or a scalar's type."""
+    code = function.__code__
+    where = Location(code.co_filename, code.co_firstlineno, code.co_name)
+    # Postponed annotations are strings that name the variables around the definition.
+    annotations = inspect.get_annotations(function, eval_str=True, locals=sys._getframe(1).f_locals)
+    types = {name: annotations.get(name) for name in inspect.signature(function).parameters}
+    with tracing() as builder:
+        sizes = _run_time_sizes(
+            builder, [t for t in types.values() if isinstance(t, TensorType)], where
+        )
+        arguments = [_argument(builder, name, kind, where) for name, kind in types.items()]
+        params = tuple(a.buffer if isinstance(a, Tile) else a.expr for a in arguments)
+        rewritten(function)(*arguments)
+    launch = builder.launch
+    if launch is None:
+        raise ProgramError(f"{code.co_name} has no `with T.Kernel(...)`.", where)
+    return Program(
+        name=f"{Names().fresh(code.co_name)}_kernel",
+        params=params,
+        sizes=sizes,
+        grid=launch.grid,
+        block_axes=launch.axes,
+        threads=launch.threads,
+        thread=builder.thread,
+        buffers=builder.buffers,
+        body=launch.body,
+        where=launch.where,
+        schedule=builder.schedule,
+        schedule_where=builder.schedule_where,
+    )
+
+
+def _run_time_sizes(
+    builder: Builder, tensors: list[TensorType], where: Location
+) -> tuple[Var, ...]:
+    entries = [n.expr for t in tensors for n in t.shape + t.strides if isinstance(n, Value)]
+    sizes = tuple(dict.fromkeys(expr for expr in entries if isinstance(expr, scalar.tirx.Var)))
+    for size in sizes:
+        if builder.names.fresh(size.name) != size.name:
+            raise ProgramError(f"Two different run-time sizes are named {size.name}.", where)
+    for expr in entries:
+        if scalar.to_size(expr, sizes) is None:
+            raise ProgramError(
+                f"The size `{Value(expr)!r}` cannot be worked out from the tensors.",
+                where,
+                details="Each T.dynamic must be, on its own, a size or stride of some tensor.",
+            )
+    return sizes
+
+
+def _argument(builder: Builder, name: str, kind: object, where: Location) -> Tile | Value:
+    if isinstance(kind, DType):
+        return Value(builder.variable(name, str(kind)))
+    if not isinstance(kind, TensorType):
+        raise ProgramError(
+            f"The parameter {name} needs an annotation: T.Tensor(shape, dtype) or a type such as "
+            "T.float32.",
+            where,
+        )
+    tile = Tile(kind.shape, kind.dtype, "global", kind.strides)
+    tile.hint = name
+    return tile
+
+
+def macro(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is inlined where it is called. Buffers pass by reference, scalars by value."""
+
+    @functools.wraps(function)
+    def inline(*args: Any, **kwargs: Any) -> Any:
+        flow = Flow()
+
+        def by_value(name: str, value: Any) -> Any:
+            return flow.snapshot(name, value) if isinstance(value, Value) else value
+
+        named = {name: by_value(name, value) for name, value in kwargs.items()}
+        return rewritten(function)(*(by_value("argument", value) for value in args), **named)
+
+    return inline

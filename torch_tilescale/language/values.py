@@ -1,0 +1,172 @@
+"""Run-time scalars, with Python's operators, C's integer promotion and IEEE's float rules."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from torch_tilescale.language.builder import mistake
+from torch_tilescale.lowering.dtypes import BYTES, HALF_FLOATS, is_float
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.scalar import Expr, tirx
+from torch_tilescale.lowering.ir.show import show_expr
+
+Scalar: TypeAlias = "Value | int | float"
+
+
+class DType(str):
+    """An element type. Calling it makes a value of that type."""
+
+    def __call__(self, value: Scalar) -> "Value":
+        return Value(to_expr(value, self))
+
+
+def dtype(name: object) -> DType:
+    """The type that a string, or one of torch's or NumPy's types, names."""
+    text = getattr(name, "__name__", str(name)).removeprefix("torch.")
+    text = {"float": "float32", "int": "int32", "half": "float16"}.get(text, text)
+    if text not in BYTES:
+        raise mistake(f"There is no element type {text!r}.", f"Use one of {', '.join(BYTES)}.")
+    return DType(text)
+
+
+def _natural_dtype(value: object) -> str:
+    if isinstance(value, Value):
+        return value.dtype
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int32" if -(2**31) <= value < 2**31 else "int64"
+    if isinstance(value, float):
+        return "float32"
+    raise mistake(f"{value!r} is not a number or a kernel value.")
+
+
+def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
+    natural = _natural_dtype(value)
+    as_dtype = str(as_dtype or natural)
+    if isinstance(value, Value):
+        return scalar.cast(value.expr, as_dtype)
+    if is_float(as_dtype) and abs(value) < 3e38 or as_dtype == natural == "float64":
+        return scalar.const(value, as_dtype)
+    if natural == "float32":
+        exact = scalar.const(value, "float64")
+        return scalar.cast(exact, as_dtype)
+    if not -(2**63) <= value < 2**63:
+        raise mistake(f"{value} does not fit in 64 bits.")
+    return scalar.cast(scalar.const(value, natural), as_dtype)
+
+
+def to_index(value: object) -> Expr:
+    if is_float(_natural_dtype(value)):
+        raise mistake(f"An index or a size must be an integer, and {value!r} is a float.")
+    wide = _natural_dtype(value) in ("int64", "uint64", "uint32")
+    if wide and not isinstance(value, Value):
+        raise mistake(f"An index or a size must be below 2**31, and this one is {value}.")
+    if wide:  # Saturate, so that an index out of range stays out of range.
+        limit = scalar.const(2**31 - 1, "int64")
+        return scalar.cast(tirx.Max(tirx.Min(to_expr(value, "int64"), limit), -limit), "int32")
+    return to_expr(value, "int32")
+
+
+def common_dtype(*values: Scalar) -> str:
+    """The type of a result. A Python number takes a kernel value's type where it can."""
+    typed = [value.dtype for value in values if isinstance(value, Value)]
+    every = [_natural_dtype(value) for value in values]
+    if floats := {name for name in typed if is_float(name)}:
+        return "float32" if floats == set(HALF_FLOATS) else max(floats, key=BYTES.__getitem__)
+    if "float32" in every:
+        return "float32"
+    if set(every) == {"bool"}:
+        return "bool"
+    return max(["int32", *every], key=lambda name: (BYTES[name], name.startswith("u")))
+
+
+def compute(build: Callable[..., Expr], *values: Scalar, at_least: str = "int32") -> "Value":
+    """Apply `build` in the operands' common type. 16-bit floats are computed as float32."""
+    result = common_dtype(*values)
+    if result == "bool" or (is_float(at_least) and not is_float(result)):
+        result = at_least
+    working = "float32" if result in HALF_FLOATS else result
+    expr = build(*(to_expr(value, working) for value in values))
+    return Value(expr if scalar.dtype_of(expr) == "bool" else scalar.cast(expr, result))
+
+
+def _binary(
+    symbol: str,
+    on_integers: Callable[[Expr, Expr], Expr],
+    on_floats: Callable[[Expr, Expr], Expr] | None = None,
+    at_least: str = "int32",
+) -> tuple[Callable[["Value", Scalar], "Value"], Callable[["Value", Scalar], "Value"]]:
+    def build(a: Expr, b: Expr) -> Expr:
+        if not is_float(scalar.dtype_of(a)):
+            if symbol in ("//", "%") and scalar.as_int(b) == 0:
+                raise mistake("This divides by zero.")
+            return on_integers(a, b)
+        if on_floats is None:
+            raise mistake(f"`{symbol}` needs integers, and was given {scalar.dtype_of(a)}.")
+        return on_floats(a, b)  # A node constructor: TVM's operators fold `x * 0.0` to 0.
+
+    return (
+        lambda a, b: compute(build, a, b, at_least=at_least),
+        lambda a, b: compute(build, b, a, at_least=at_least),
+    )
+
+
+def _bitwise(logical: type, bitwise: type) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: (logical if scalar.dtype_of(a) == "bool" else bitwise)(a, b)
+
+
+class Value:
+    """A number that is known only when the kernel runs."""
+
+    def __init__(self, expr: Expr) -> None:
+        self._expr = expr
+
+    @property
+    def expr(self) -> Expr:
+        return self._expr
+
+    @property
+    def dtype(self) -> DType:
+        return DType(scalar.dtype_of(self.expr))
+
+    def astype(self, to: object) -> "Value":
+        return dtype(to)(self)
+
+    __add__, __radd__ = _binary("+", operator.add, tirx.Add)
+    __sub__, __rsub__ = _binary("-", operator.sub, tirx.Sub)
+    __mul__, __rmul__ = _binary("*", operator.mul, tirx.Mul)
+    __truediv__, __rtruediv__ = _binary("/", tirx.Div, tirx.Div, at_least="float32")
+    __floordiv__, __rfloordiv__ = _binary("//", tirx.floordiv)
+    __mod__, __rmod__ = _binary("%", tirx.floormod)
+    __lshift__, __rlshift__ = _binary("<<", tirx.LShift)
+    __rshift__, __rrshift__ = _binary(">>", tirx.RShift)
+    __and__, __rand__ = _binary("&", _bitwise(tirx.And, tirx.BitwiseAnd), at_least="bool")
+    __or__, __ror__ = _binary("|", _bitwise(tirx.Or, tirx.BitwiseOr), at_least="bool")
+    __xor__, __rxor__ = _binary("^", _bitwise(tirx.NE, tirx.BitwiseXor), at_least="bool")
+    __lt__, __gt__ = _binary("<", tirx.LT, tirx.LT)
+    __le__, __ge__ = _binary("<=", tirx.LE, tirx.LE)
+
+    def __eq__(self, other: Scalar) -> "Value":  # type: ignore[override]
+        return compute(tirx.EQ, self, other)
+
+    def __ne__(self, other: Scalar) -> "Value":  # type: ignore[override]
+        return compute(tirx.NE, self, other)
+
+    def __neg__(self) -> "Value":
+        return self * -1 if is_float(self.dtype) else 0 - self
+
+    def __invert__(self) -> "Value":
+        return Value(tirx.Not(self.expr)) if self.dtype == "bool" else self ^ -1
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> bool:
+        raise mistake(
+            f"`{self!r}` is known only at run time, so Python cannot branch on it here.",
+            "Use T.min, T.max or T.if_then_else, or mark this function with @T.macro.",
+        )
+
+    def __repr__(self) -> str:
+        return show_expr(self.expr)
