@@ -1,0 +1,127 @@
+"""A set of tile programs that compute the same thing, whose tiles and schedules rank together.
+
+What the compiler finds out is stored as plain values. With a warm cache, choosing and loading a
+kernel imports neither the compiler nor TVM.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from torch_tilescale.lowering import records
+from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.schedule.ranking import Candidate, Estimate, Options, Ranker
+from torch_tilescale.runtime import cache
+from torch_tilescale.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.ir.nodes import Program
+
+_Value = TypeVar("_Value")
+_NEGLIGIBLE_REGRET = 0.002
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One program of a family, by its name there, with one schedule."""
+
+    program: str
+    candidate: Candidate
+
+    @property
+    def summary(self) -> str:
+        return ": ".join(filter(None, (self.program, self.candidate.summary)))
+
+
+class Family:
+    """`key` must determine the programs, given the package's source. Each is traced on demand."""
+
+    def __init__(
+        self,
+        key: Sequence[str],
+        programs: Mapping[str, Callable[[], "Program"]],
+        specialize: bool = True,
+    ) -> None:
+        self.key = tuple(key)
+        self._programs, self._specialize = programs, specialize
+        self._analysed: dict[str, Program] = {}
+        self._rankers: dict[str, Ranker] = {}
+        self._members: list[Member] = []
+        self._executables: dict[tuple[str, str], Executable] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def members(self) -> list[Member]:
+        with self._lock:
+            if not self._members:
+                self._members = [
+                    Member(name, candidate)
+                    for name in self._programs
+                    for candidate in self.ranker(name).options.candidates
+                ]
+            return self._members
+
+    def ranker(self, name: str) -> Ranker:
+        def build() -> Options:
+            from torch_tilescale.lowering.passes.choose import list_options
+
+            return list_options(self.analysed(name), self._specialize)
+
+        with self._lock:
+            if name not in self._rankers:
+                options = self._stored("options", [name, str(self._specialize)], build)
+                self._rankers[name] = Ranker(options, H100)
+            return self._rankers[name]
+
+    def estimate(self, member: Member, sizes: Mapping[str, int]) -> Estimate:
+        return self.ranker(member.program).estimate(member.candidate, sizes)
+
+    def rank(self, sizes: Mapping[str, int], among: Sequence[Member] | None = None) -> list[Member]:
+        return sorted(among or self.members, key=lambda m: self.estimate(m, sizes).microseconds)
+
+    def shortlist(self, samples: Sequence[Mapping[str, int]], count: int) -> list[Member]:
+        """Up to `count` members that between them come closest to the best at every sample."""
+        times = np.array(
+            [[self.estimate(m, s).microseconds for s in samples] for m in self.members]
+        )
+        regret = np.log(times / times.min(axis=0))
+        chosen: list[int] = []
+        covered = np.full(len(samples), np.inf)
+        while len(chosen) < count and covered.max() > _NEGLIGIBLE_REGRET:
+            chosen.append(int(np.minimum(regret, covered).sum(axis=1).argmin()))
+            covered = np.minimum(covered, regret[chosen[-1]])
+        return [self.members[index] for index in chosen]
+
+    def executable(self, name: str, schedule: WSSchedule) -> Executable:
+        def build() -> KernelSpec:
+            from torch_tilescale.lowering import pipeline
+
+            program = replace(self.analysed(name), schedule=schedule)
+            return pipeline.lower(program, pipeline.PASSES[len(pipeline.ANALYSES) :])
+
+        key = name, repr(schedule)
+        with self._lock:
+            if key not in self._executables:
+                self._executables[key] = Executable(self._stored("kernel", key, build))
+            return self._executables[key]
+
+    def analysed(self, name: str) -> "Program":
+        from torch_tilescale.lowering import pipeline
+
+        with self._lock:
+            if name not in self._analysed:
+                self._analysed[name] = pipeline.run(self._programs[name](), pipeline.ANALYSES)
+            return self._analysed[name]
+
+    def _stored(self, kind: str, key: Sequence[str], build: Callable[[], _Value]) -> _Value:
+        full_key = (cache.package_hash(), *self.key, *key)
+        entry = cache.cached(
+            kind, full_key, lambda: {"value.json": records.dumps(build()).encode()}
+        )
+        value: _Value = records.loads(entry.read("value.json"))
+        return value
