@@ -106,6 +106,7 @@ struct Warpgroup {
 struct Mbarrier {
   Block* block;
   int offset;
+  int cluster_phase_at_init;
   int arrivals, pending_arrivals;
   int pending_bytes = 0;
   int phase = 0;

@@ -29,6 +29,10 @@ Mbarrier& find_mbarrier(const uint64_t* pointer, Block& owner, const char* instr
     fault(*self, "%s uses %s of block %d %s.", instruction, mbarrier_name(offset).c_str(), owner.index,
           initialized ? "after it was overwritten" : "before mbarrier_init");
   }
+  if (&owner != self->block && found->second.cluster_phase_at_init == cluster->barrier_phase) {
+    fault(*self, "%s uses %s of block %d with no cluster barrier since its mbarrier_init.", instruction,
+          mbarrier_name(offset).c_str(), owner.index);
+  }
   return found->second;
 }
 
@@ -75,7 +79,7 @@ void mbarrier_init(uint64_t* barrier, int arrivals) {
   Mbarrier& state = self->block->mbarriers[offset];
   if (!state.waiters.empty())
     fault(*self, "mbarrier_init resets %s while a thread waits on it.", mbarrier_name(offset).c_str());
-  state = {self->block, offset, arrivals, arrivals, 0, 0, {}};
+  state = {self->block, offset, cluster->barrier_phase, arrivals, arrivals, 0, 0, {}};
   memcpy(barrier, &kMbarrierTag, 8);
 }
 
