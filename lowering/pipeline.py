@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import Buffer, Copy, Program
+from torch_tilescale.lowering.ir.nodes import Buffer, Program
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 from torch_tilescale.lowering.ir.validate import validate
 from torch_tilescale.lowering.launch import (
@@ -24,6 +24,7 @@ from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
 from torch_tilescale.lowering.passes.synchronize import synchronize
@@ -56,8 +57,7 @@ ANALYSES: tuple[Pass, ...] = (
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine
 )
-PASSES: tuple[Pass, ...] = (
-    *ANALYSES,
+SCHEDULING: tuple[Pass, ...] = (
     choose_schedule,  # there is a schedule, written or chosen
     verify_schedule,  # it cannot hang, race or change the result
     infer_layouts,  # every fragment and parallel loop has a layout
@@ -66,6 +66,7 @@ PASSES: tuple[Pass, ...] = (
     select_instructions,  # operations are blocks of primitives
     synchronize,  # waits, fences and barriers order the blocks
 )
+PASSES = ANALYSES + SCHEDULING
 
 
 def run(program: Program, passes: Sequence[Pass] = PASSES, validating: bool = False) -> Program:
@@ -82,13 +83,15 @@ def run(program: Program, passes: Sequence[Pass] = PASSES, validating: bool = Fa
     return program
 
 
-def lower(
-    program: Program, passes: Sequence[Pass] = PASSES, validating: bool = False
-) -> KernelSpec:
-    lowered = run(program, passes, validating)
-    schedule = lowered.verified.schedule
-    statements = list(walk.walk(lowered.body))
-    addressed = walk.touches(lowered.body)
+def lower(program: Program, validating: bool = False) -> KernelSpec:
+    return emit(run(program, PASSES, validating))
+
+
+def emit(program: Program) -> KernelSpec:
+    """Print a program that has been through all the passes, and say how to launch it."""
+    schedule = program.verified.schedule
+    statements = list(walk.walk(program.body))
+    addressed = walk.touches(program.body)
     used = {
         v for stmt in statements for expr in walk.expressions(stmt) for v in scalar.variables(expr)
     }
@@ -97,21 +100,21 @@ def lower(
         v for v in (*program.params, *program.sizes) if not isinstance(v, Buffer) and v in used
     ]
     arguments: list[tuple[Buffer | Var, PointerArg | ScalarArg | TensorMapArg]] = [
-        *lowered.tensor_maps.items(),
+        *program.tensor_maps.items(),
         *((tensor, PointerArg(tensor.name)) for tensor in tensors if tensor.name in addressed),
         *((number, ScalarArg(number.name, scalar.dtype_of(number))) for number in numbers),
     ]
     return KernelSpec(
         name=program.name,
-        source=print_cuda(lowered, [variable for variable, _ in arguments]),
+        source=print_cuda(program, [variable for variable, _ in arguments]),
         arch=H100.arch,
         params=tuple(_parameter(program, param) for param in program.params),
         args=tuple(arg for _, arg in arguments),
-        blocks=_size(program, lowered.blocks),
+        blocks=_size(program, program.blocks),
         threads=schedule.num_warps * WARP,
         cluster=schedule.grid.cluster,
-        shared_bytes=max((block.offset + block.size for block in lowered.shared), default=0),
-        shared=lowered.shared,
+        shared_bytes=max((block.offset + block.size for block in program.shared), default=0),
+        shared=program.shared,
         schedule=schedule,
     )
 
@@ -125,13 +128,11 @@ def _size(program: Program, expr: Expr) -> Size:
 def _parameter(program: Program, param: Buffer | Var) -> TensorParam | ScalarParam:
     if not isinstance(param, Buffer):
         return ScalarParam(param.name, scalar.dtype_of(param))
-    copies = (stmt for stmt in walk.walk(program.body) if isinstance(stmt, Copy))
-    copied = any(param is region.buffer for copy in copies for region in (copy.src, copy.dst))
     return TensorParam(
         param.name,
         param.dtype,
         shape=tuple(_size(program, extent) for extent in param.shape),
         strides=tuple(_size(program, stride) for stride in param.strides),
-        aligned=copied and is_aligned(program, param),
-        written=param.name in walk.writes(program.body),
+        aligned=param.name in program.copied and is_aligned(program, param),
+        written=param.name in program.verified.outline.root.writes or param.name == MARKS,
     )

@@ -60,7 +60,7 @@ def _printing_only() -> Iterator[None]:
 
 
 def _pointer(name: str, dtype: str) -> Var:
-    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+    return tirx.Var(name, scalar.pointer_to(dtype))
 
 
 class _Printer:

@@ -27,6 +27,12 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return OPERATORS[name](evaluate(left, values), evaluate(right, values))
 
 
+def names_in(size: Size) -> set[str]:
+    if isinstance(size, tuple):
+        return names_in(size[1]) | names_in(size[2])
+    return {size} if isinstance(size, str) else set()
+
+
 def show(size: Size) -> str:
     if not isinstance(size, tuple):
         return str(size)

@@ -29,6 +29,7 @@ __all__ = [
     "EmulatorDeadlock",
     "EmulatorError",
     "LayoutError",
+    "PassConfigKey",
     "ProgramError",
     "ResourceError",
     "ScheduleError",
@@ -39,6 +40,7 @@ __all__ = [
 ]
 
 _LAZY = {
+    "PassConfigKey": "torch_tilescale.runtime.jit",
     "EmulatorDeadlock": "torch_tilescale.runtime.emulator",
     "EmulatorError": "torch_tilescale.runtime.emulator",
     "compile": "torch_tilescale.runtime.jit",
@@ -49,7 +51,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from torch_tilescale.backend.explain import explain
     from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError
-    from torch_tilescale.runtime.jit import compile, jit
+    from torch_tilescale.runtime.jit import PassConfigKey, compile, jit
 else:
 
     def __getattr__(name: str) -> object:

@@ -295,3 +295,8 @@ def scratch_dynamo_state() -> Iterator[None]:
         for identity, code in compiled_code().items():
             if identity not in before:
                 torch._C._dynamo.eval_frame.reset_code(code)
+
+
+def pause_gpu(cycles: int) -> None:
+    """Keeps the current stream busy, so that the host can queue work behind it."""
+    torch.cuda._sleep(cycles)

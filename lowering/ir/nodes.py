@@ -298,6 +298,7 @@ class Program:
     schedule: WSSchedule | None = None
     schedule_where: Location | None = None
     unaligned: frozenset[str] = frozenset()
+    copied: frozenset[str] = frozenset()
     plan: Plan | None = None
     fragment_layouts: Mapping[str, Mapping[str, FragmentLayout]] = field(default_factory=dict)
     shared: tuple[SharedBlock, ...] = ()

@@ -68,7 +68,11 @@ def cast(expr: Expr, dtype: str) -> Expr:
     return tirx.Cast(dtype, expr)
 
 
-def call(dtype: str, name: str, *args: Expr | int) -> Expr:
+def pointer_to(dtype: str) -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
+
+
+def call(dtype: Any, name: str, *args: Expr | int) -> Expr:
     return tirx.call_extern(dtype, name, *args)
 
 

@@ -55,7 +55,9 @@ def vector_width(program: Program, bounds: Bounds, region: Region) -> int:
 
 
 def classify_copies(program: Program) -> Program:
-    return replace(program, body=_Classifier(program).body(program.body, ()))
+    copies = [stmt for stmt in walk.walk(program.body) if isinstance(stmt, Copy)]
+    copied = frozenset(region.buffer.name for copy in copies for region in (copy.src, copy.dst))
+    return replace(program, body=_Classifier(program).body(program.body, ()), copied=copied)
 
 
 class _Classifier:

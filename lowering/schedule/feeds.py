@@ -53,12 +53,13 @@ def no_feeds(outline: Outline) -> Feeds:
 
 def find_feeds(outline: Outline) -> Feeds:
     graph = _Graph(outline)
-    feeds, support = [], set()
+    feeds: list[Feed] = []
+    support: set[str] = set()
     for scope in (node for node in outline.root.walk() if node.is_loop):
         found = []
         for buffer in dict.fromkeys(node.writes[0] for node in scope.body if node.is_load):
             feed = graph.feed(scope, buffer)
-            needed = feed and graph.support(feed.loads)
+            needed = graph.support(feed.loads) if feed else None
             if feed and needed is not None:
                 found.append(feed)
                 support |= needed

@@ -11,7 +11,7 @@ from typing import Literal
 from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSGrid
-from torch_tilescale.lowering.sizes import Size
+from torch_tilescale.lowering.sizes import Size, names_in
 
 Space = Literal["global", "shared", "fragment", "local"]
 Kind = Literal["tma_load", "cp_async_load", "gemm", "tile", "scalar", "loop", "while"]
@@ -103,6 +103,12 @@ class Outline:
     grid: tuple[Size, ...]
     threads: int
     tensor_bytes: dict[str, Size]
+
+    @property
+    def size_names(self) -> set[str]:
+        """The run-time sizes on which the amount of work depends."""
+        trips = [node.trips for node in self.root.walk() if node.trips is not None]
+        return set().union(*map(names_in, [*self.grid, *trips]))
 
     def is_private(self, buffer: str) -> bool:
         return self.storage[buffer].space in PRIVATE

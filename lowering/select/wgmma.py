@@ -79,7 +79,7 @@ def pin(registers: Buffer) -> Stmt:
 
 
 def _words(registers: Buffer, index: Expr | int) -> Expr:
-    return value_of("as_words", registers.address(index), dtype="handle")
+    return scalar.call(scalar.pointer_to("uint32"), "ts::as_words", registers.address(index))
 
 
 class _SharedOperand:

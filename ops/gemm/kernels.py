@@ -56,5 +56,4 @@ def choose(problem: Problem) -> Member:
 
 
 def select(problem: Problem, device: torch.device) -> Executable:
-    member = choose(problem)
-    return family(problem.variant).executable(member.program, member.candidate.schedule)
+    return family(problem.variant).executable_of(choose(problem))

@@ -46,7 +46,7 @@ def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
     as_dtype = str(as_dtype or natural)
     if isinstance(value, Value):
         return scalar.cast(value.expr, as_dtype)
-    if is_float(as_dtype) and abs(value) < 3e38 or as_dtype == natural == "float64":
+    if (is_float(as_dtype) and abs(value) < 3e38) or as_dtype == natural == "float64":
         return scalar.const(value, as_dtype)
     if natural == "float32":
         exact = scalar.const(value, "float64")

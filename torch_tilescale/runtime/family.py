@@ -39,7 +39,8 @@ class Member:
 
 
 class Family:
-    """`key` must determine the programs, given the package's source. Each is traced on demand."""
+    """`key` starts with a name, and must determine the programs, given the package's source.
+    Each is traced on demand."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Family:
         programs: Mapping[str, Callable[[], "Program"]],
         specialize: bool = True,
     ) -> None:
-        self.key = tuple(key)
+        self.key, self.name = tuple(key), key[0]
         self._programs, self._specialize = programs, specialize
         self._analysed: dict[str, Program] = {}
         self._rankers: dict[str, Ranker] = {}
@@ -74,7 +75,7 @@ class Family:
 
         with self._lock:
             if name not in self._rankers:
-                options = self._stored("options", [name, str(self._specialize)], build)
+                options = self._stored("options", [name], build)
                 self._rankers[name] = Ranker(options, H100)
             return self._rankers[name]
 
@@ -97,12 +98,15 @@ class Family:
             covered = np.minimum(covered, regret[chosen[-1]])
         return [self.members[index] for index in chosen]
 
+    def executable_of(self, member: Member) -> Executable:
+        return self.executable(member.program, member.candidate.schedule)
+
     def executable(self, name: str, schedule: WSSchedule) -> Executable:
         def build() -> KernelSpec:
             from torch_tilescale.lowering import pipeline
 
             program = replace(self.analysed(name), schedule=schedule)
-            return pipeline.lower(program, pipeline.PASSES[len(pipeline.ANALYSES) :])
+            return pipeline.emit(pipeline.run(program, pipeline.SCHEDULING))
 
         key = name, repr(schedule)
         with self._lock:

@@ -1,0 +1,206 @@
+"""Measured choice: times a family's best few candidates, and keeps the winner."""
+
+import json
+import logging
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from tqdm import tqdm
+
+from torch_tilescale import _torch_private
+from torch_tilescale.lowering import records
+from torch_tilescale.lowering.errors import CompileError
+from torch_tilescale.lowering.launch import TensorParam
+from torch_tilescale.runtime import cache
+from torch_tilescale.runtime.executable import Executable
+from torch_tilescale.runtime.family import Family, Member
+
+RECORD_VERSION = 1
+DEFAULT_CANDIDATES = 8
+
+_RECORD = "record.json"
+_ROUNDS = 11
+_TIME_LIMIT_MICROSECONDS = 3e6
+# The best few should differ in more than their grid's order.
+_MOST_OF_A_KIND = 4
+# A rival must win by more than the noise.
+_MARGIN = 1.004
+_FLUSH_BYTES = 128 << 20
+_QUEUEING_CYCLES = 400_000
+
+_log = logging.getLogger(__name__)
+
+
+def size_class(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Each size, rounded up to a power of two."""
+    return {name: 1 << max(size - 1, 0).bit_length() for name, size in sorted(sizes.items())}
+
+
+def measured_choice(
+    family: Family,
+    default: Member,
+    sizes: Mapping[str, int],
+    device: torch.device,
+    make_values: Callable[[], Sequence[object]],
+    count: int = DEFAULT_CANDIDATES,
+) -> Executable:
+    """The fastest kernel for this GPU and size class. The values are left as they were."""
+    gpu, sizes_class = _gpu_name(device), size_class(sizes)
+    key = [*family.key, str(gpu), json.dumps(sizes_class)]
+    entry = cache.lookup("tuning", key)
+    record = json.loads(entry.read(_RECORD)) if entry else None
+    if record and record["version"] > RECORD_VERSION:
+        _log.warning("A tuning record is from a newer TileScale, so the estimates choose instead.")
+        return family.executable_of(default)
+    if record and record["candidates"] >= count and (kept := _load(family, record)):
+        return kept
+    if reason := _why_not_time(device):
+        _log.warning("TileScale chooses %s by estimate, since %s.", family.name, reason)
+        return family.executable_of(default)
+
+    members = _best_few(family, default, sizes, count)
+    times = _measure(members, _build(family, members), make_values())
+    winner = min(times, key=lambda member: times[member] * (1 if member is default else _MARGIN))
+    record = {
+        "version": RECORD_VERSION,
+        "kernel": family.name,
+        "gpu": gpu,
+        "size_class": sizes_class,
+        "candidates": count,
+        "program": winner.program,
+        "schedule": json.loads(records.dumps(winner.candidate.schedule)),
+        "microseconds": {member.summary: round(time, 2) for member, time in times.items()},
+    }
+    cache.store("tuning", key, {_RECORD: json.dumps(record, indent=1).encode()})
+    _log.info("Measured %s at %s: %s", family.name, dict(sizes), record["microseconds"])
+    return family.executable_of(winner)
+
+
+def _gpu_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def _why_not_time(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return "the emulator's times say nothing about a GPU"
+    with torch.cuda.device(device):
+        return (
+            "a CUDA graph is being captured" if torch.cuda.is_current_stream_capturing() else None
+        )
+
+
+def _load(family: Family, record: Mapping[str, object]) -> Executable | None:
+    try:
+        schedule = records.loads(json.dumps(record["schedule"]))
+        return family.executable(str(record["program"]), schedule)
+    except (CompileError, LookupError) as error:
+        _log.warning("A tuning record no longer fits %s, and is renewed: %s", family.name, error)
+        return None
+
+
+def _best_few(
+    family: Family, default: Member, sizes: Mapping[str, int], count: int
+) -> list[Member]:
+    members: list[Member] = []
+    kinds: Counter[object] = Counter()
+    for member in dict.fromkeys([default, *family.rank(sizes)]):
+        kind = member.program, *member.candidate.schedule.roles
+        kinds[kind] += 1
+        if kinds[kind] <= _MOST_OF_A_KIND:
+            members.append(member)
+    return members[:count]
+
+
+def _build(family: Family, members: Sequence[Member]) -> list[Executable]:
+    """NVRTC releases the GIL, so each cubin builds while the next kernel is being printed."""
+    with ThreadPoolExecutor() as pool:
+        with tqdm(
+            total=len(members), desc=f"Tuning {family.name}", leave=False, disable=None
+        ) as bar:
+            executables, builds = [], []
+            for member in members:
+                executables.append(family.executable_of(member))
+                builds.append(pool.submit(executables[-1].build))
+                builds[-1].add_done_callback(lambda _: bar.update())
+            for build in builds:
+                build.result()
+    return executables
+
+
+def _measure(
+    members: Sequence[Member], executables: Sequence[Executable], values: Sequence[object]
+) -> dict[Member, float]:
+    """Microseconds for each member whose result agrees with the first's."""
+    params = zip(executables[0].spec.params, values, strict=True)
+    written = {
+        index: value
+        for index, (param, value) in enumerate(params)
+        if isinstance(param, TensorParam) and param.written and isinstance(value, torch.Tensor)
+    }
+    stand_ins = {index: _same_layout(tensor) for index, tensor in written.items()}
+    arguments = [stand_ins.get(index, value) for index, value in enumerate(values)]
+
+    def reset() -> None:
+        for index, tensor in written.items():
+            stand_ins[index].copy_(tensor.detach())
+
+    expected: list[torch.Tensor] | None = None
+    correct = {}
+    for member, executable in zip(members, executables, strict=True):
+        reset()
+        executable(*arguments)
+        expected = expected or [tensor.clone() for tensor in stand_ins.values()]
+        if all(map(_agree, stand_ins.values(), expected)):
+            correct[member] = executable
+        else:
+            _log.warning("This candidate's result differs, so it is dropped: %s", member.summary)
+    device = next(value.device for value in values if isinstance(value, torch.Tensor))
+    return _time(correct, arguments, reset, device)
+
+
+def _same_layout(tensor: torch.Tensor) -> torch.Tensor:
+    skew = tensor.data_ptr() % 16 // tensor.element_size()
+    span = 1 + sum(
+        max(n - 1, 0) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.new_empty(skew + span).as_strided(tensor.shape, tensor.stride(), skew)
+
+
+def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Schedules differ at most in the order of sums."""
+    if not found.is_floating_point() or not found.numel():
+        return torch.equal(found, expected)
+    tolerance = max(2 * torch.finfo(found.dtype).eps, 1e-5)
+    scale = expected.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64).item()
+    return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _time(
+    executables: Mapping[Member, Executable],
+    arguments: Sequence[object],
+    reset: Callable[[], None],
+    device: torch.device,
+) -> dict[Member, float]:
+    """Medians of interleaved runs, each from a cold L2 and queued before the GPU reaches it."""
+    samples: dict[Member, list[float]] = {member: [] for member in executables}
+    order = list(executables)
+    with torch.cuda.device(device):
+        flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
+        for _ in range(_ROUNDS):
+            for member in order:
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                reset()
+                _torch_private.pause_gpu(_QUEUEING_CYCLES)
+                flush.sum()
+                start.record()
+                executables[member](*arguments)
+                end.record()
+                end.synchronize()
+                samples[member].append(start.elapsed_time(end) * 1e3)
+            order = order[1:] + order[:1]
+            if sum(map(sum, samples.values())) > _TIME_LIMIT_MICROSECONDS:
+                break
+    return {member: statistics.median(times) for member, times in samples.items()}
