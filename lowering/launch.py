@@ -1,10 +1,14 @@
 """What the compiler hands to the runtime: CUDA text and how to launch it, as plain values."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.sizes import Size
+
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.schedule.choice import Choice
 
 ALIGNMENT = 16
 
@@ -75,7 +79,7 @@ class KernelSpec:
 
     The grid, the block and the cluster are one-dimensional, and `blocks` is a multiple of
     `cluster`. A kernel whose `schedule.grid.persistent` is set is right with any positive number
-    of clusters, so launch no more than the GPU holds at once.
+    of clusters, so launch no more than the GPU holds at once. `choice` is filled in for reports.
     """
 
     name: str
@@ -89,3 +93,4 @@ class KernelSpec:
     shared_bytes: int
     shared: tuple[SharedBlock, ...]
     schedule: WSSchedule
+    choice: "Choice | None" = None

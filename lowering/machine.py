@@ -35,14 +35,19 @@ class Machine:
     lanes: float = 128.0
     launch_latency: float = 3000.0
     cluster_latency: float = 500.0
+    tile_loop_latency: float = 200.0
     block_latency: float = 1500.0
     load_latency: float = 1000.0
+    miss_latency: float = 1800.0
     gemm_latency: float = 100.0
     sync_latency: float = 30.0
     # The exponent of the norm by which limits combine; infinity would take the worst alone.
     overlap: float = 6.0
-    # Large kernels are limited by power, so moving a byte from L2 costs clock speed.
-    l2_byte_cycles: float = 0.002
+    # Large kernels are limited by power. These are the cycles of a multiprocessor's share of it
+    # that go into a cycle of its tensor cores, a byte that it loads, and a byte through L2.
+    tensor_energy: float = 1.05
+    load_energy: float = 0.001
+    l2_energy: float = 0.001
 
 
 H100 = Machine()

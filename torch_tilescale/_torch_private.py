@@ -234,10 +234,11 @@ def visit_aten_graphs(
     return written
 
 
-def lower_to_out_variant(op: Any, out_op: Any) -> None:
+def lower_to_out_variant(op: Any, out_op: Any, extra: Callable[[fx.Node], list[int]]) -> None:
     """Has Inductor allocate the contiguous result of `op`, and so reuse its memory.
 
-    `op` takes tensors with any strides, and its optional ones come last.
+    `op` takes tensors with any strides, and its optional ones come last. `out_op` takes the
+    same, and then the numbers that `extra` gives for the node.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.utils import convert_shape_to_inductor
@@ -257,7 +258,8 @@ def lower_to_out_variant(op: Any, out_op: Any) -> None:
             result.device, result.dtype, convert_shape_to_inductor(result.shape)
         )
         absent = [None] * (len(op._schema.arguments) - len(inputs))
-        return ir.TensorBox.create(ir.ExternKernelOut(layout, inputs, absent, op_overload=out_op))
+        rest = [*absent, *extra(V.graph.current_node)]
+        return ir.TensorBox.create(ir.ExternKernelOut(layout, inputs, rest, op_overload=out_op))
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
     lowering.add_needs_realized_inputs(op)

@@ -27,10 +27,14 @@ from torch_tilescale.lowering.schedule.shared_memory import plan_shared
 from torch_tilescale.lowering.schedule.verify import check_grid, check_rules
 
 _MAX_DEPTH = 8
+# A shallower ring cannot cover a load's latency, so no staging space is worth going below this.
+_USEFUL_DEPTH = 3
 _STORE_DEPTHS = (4, 2, 1)
-# About 66 pairs of blocks run at once, and a square of them shares the most.
+# About 130 tiles run at once, and a block of them that is nearly square shares the most.
 _PANEL_TILES = 16
 _CLUSTER = 2
+
+_Layouts = Mapping[str, FragmentLayout]
 
 
 def list_options(program: Program, specialize: bool = True) -> Options:
@@ -41,27 +45,25 @@ def list_options(program: Program, specialize: bool = True) -> Options:
 class _Lister:
     def __init__(self, program: Program) -> None:
         self._program, self._outline = program, outline_of(program)
-        self._layouts: dict[int, Mapping[str, FragmentLayout] | CompileError] = {}
+        self._layouts: dict[int, _Layouts | CompileError] = {}
         self._candidates: list[Candidate] = []
 
     def options(self, specialize: bool) -> Options:
-        rejected, errors = [], []
-        for draft in drafts(self._outline, specialize):
-            try:
-                self._add(draft)
-            except CompileError as error:
-                rejected.append(Rejected(draft.describe(), error.problem))
-                errors.append((draft, error))
-        if not self._candidates:
-            # The plainest draft with the program's own thread count tells the user most.
-            asked = self._outline.threads // WARP
-            raise min(
-                errors,
-                key=lambda e: (e[0].warps != asked, len(e[0].feeds.feeds) > 0, e[0].specialized),
-            )[1]
-        return Options(self._outline, tuple(self._candidates), tuple(rejected))
+        errors: dict[Draft, CompileError] = {}
+        for tier in drafts(self._outline, specialize):
+            for draft in tier:
+                try:
+                    self._add(draft)
+                except CompileError as error:
+                    errors[draft] = error
+            if self._candidates:
+                rejected = (Rejected(d.describe(), error.problem) for d, error in errors.items())
+                return Options(self._outline, tuple(self._candidates), tuple(rejected))
+        # The plainest draft with the program's own thread count tells the user most.
+        asked = self._outline.threads // WARP
+        raise errors[min(errors, key=lambda d: (d.warps != asked, len(d.feeds.feeds)))]
 
-    def _consumer_layouts(self, warps: int) -> Mapping[str, FragmentLayout]:
+    def _consumer_layouts(self, warps: int) -> _Layouts:
         if warps not in self._layouts:
             operations = [node.id for node in self._outline.root.body]
             try:
@@ -72,16 +74,10 @@ class _Lister:
             raise found
         return found
 
-    def _plan(self, draft: Draft, depth: int, store_depth: int, persistent: bool) -> Plan:
-        return resolve(
-            self._outline, draft.schedule(depth, store_depth, WSGrid(persistent=persistent), H100)
-        )
-
     def _add(self, draft: Draft) -> None:
         layouts = self._consumer_layouts(draft.warps)
         sizes = register_counts(self._program, layouts)
-        plan = self._plan(draft, 2, 1, draft.specialized)
-        check_rules(plan)
+        plan = resolve(self._outline, draft.schedule(_USEFUL_DEPTH, 1, H100))
         try:
             check_registers(plan, dict.fromkeys(plan.roles, sizes), H100)
         except ResourceError:
@@ -89,89 +85,70 @@ class _Lister:
                 raise
             return self._add(replace(draft, lean_producer=True))
         barrier_ids(plan, H100)
-        staged = staged_stores(
-            self._program, [n.id for n in plan.operations(draft.consumer)], layouts
-        )
+        operations = [node.id for node in plan.operations(draft.consumer)]
+        staged = staged_stores(self._program, operations, layouts)
         registers = sum(peak_registers(plan, draft.consumer, sizes).values()) + 2 * BASE_REGISTERS
-        fitting = [
-            pair
-            for persistent in self._persistence(draft)
-            for pair in self._deepest(draft, staged, persistent)
-        ]
+        fitting = list(self._deepest(draft, staged))
+        for plan, _ in fitting:
+            check_rules(plan)
+            replay(plan)
         for plan, blocks in fitting:
             self._add_grids(draft, plan, _resident(plan, blocks, registers))
 
-    def _persistence(self, draft: Draft) -> list[bool]:
-        """Only a producer gains by running on into the next tile."""
-        return [True] if draft.specialized else [False]
-
     def _deepest(
-        self, draft: Draft, staged: set[str], persistent: bool
+        self, draft: Draft, staged: set[str]
     ) -> Iterator[tuple[Plan, tuple[SharedBlock, ...]]]:
-        """Each way to split shared memory between rings and staging that no other beats on both."""
-        storage, feeds = self._outline.storage, draft.feeds.feeds
-        stage_bytes = min(
-            (sum(storage[b].bytes for b in feed.buffers) for feed in feeds),
-            default=H100.shared_bytes,
-        )
-        largest = max(
-            (
-                sum(storage[b].bytes for b in f.buffers)
-                for f in feeds
-                if f.scope.id != self._outline.root.id
-            ),
-            default=stage_bytes,
-        )
-        most = max(min(_MAX_DEPTH, H100.shared_bytes // largest), 1)
-        best, error = None, None
-        for store_depth in _STORE_DEPTHS if staged else _STORE_DEPTHS[1:2]:
-            for depth in range(most, 0, -1):
-                schedule = draft.schedule(depth, store_depth, WSGrid(persistent=persistent), H100)
-                depths = [pipeline.depth for pipeline in schedule.pipelines]
-                if best is not None and depths <= best:
-                    break
-                plan = resolve(self._outline, schedule)
-                try:
-                    blocks = plan_shared(
-                        plan, {**dict.fromkeys(plan.roles, set()), draft.consumer: staged}, H100
-                    )
-                except ResourceError as too_large:
-                    error = too_large
-                    continue
-                best = depths
-                yield plan, blocks
-                break
-        if best is None and error:
-            raise error
+        """Each split of shared memory between rings and staging that no other beats on both."""
+        storage = self._outline.storage
+        inner = [feed for feed in draft.feeds.feeds if draft.feeds.is_innermost(feed.scope)]
+        slot_bytes = max((sum(storage[b].bytes for b in f.buffers) for f in inner), default=0)
+        most = max(min(_MAX_DEPTH, H100.shared_bytes // slot_bytes), 1) if slot_bytes else 1
+        reached = 0
+        for least in (min(_USEFUL_DEPTH, most), 1):
+            for store_depth in _STORE_DEPTHS if staged else [2]:
+                for depth in range(most, max(least - 1, reached), -1):
+                    plan = resolve(self._outline, draft.schedule(depth, store_depth, H100))
+                    stores = {
+                        role: staged if role == draft.consumer else set() for role in plan.roles
+                    }
+                    try:
+                        yield plan, plan_shared(plan, stores, H100)
+                    except ResourceError as too_large:
+                        error = too_large
+                    else:
+                        reached = depth
+                        break
+            if reached:
+                return
+        raise error
 
     def _add_grids(self, draft: Draft, plan: Plan, resident: int) -> None:
         schedule, core = plan.schedule, len(self._candidates)
-        check_rules(plan)
-        replay(plan)
-        loads = [
-            node for node in self._outline.root.walk() if node.work.load_bytes and not node.is_loop
-        ]
-        reused = [
-            axis
-            for axis in range(min(len(self._outline.grid), 2))
-            if any(axis not in n.axes for n in loads)
-        ]
+        loads = [n for n in self._outline.root.walk() if n.work.load_bytes and not n.is_loop]
+        axes = range(min(len(self._outline.grid), 2))
+        reused = [axis for axis in axes if any(axis not in load.axes for load in loads)]
         depth = max((pipeline.depth for pipeline in schedule.pipelines), default=0)
-        summary = (
-            f"{draft.describe()}, "
-            + (f"depth {depth}" if depth else "no pipeline")
-            + f", store depth {schedule.store_depth}"
-        )
-        for cluster, axis in [(1, 0), *((_CLUSTER, axis) for axis in reused if draft.specialized)]:
-            panel = _PANEL_TILES // (cluster if axis == 0 else 1) if len(reused) == 2 else 0
-            grid = replace(schedule.grid, panel=panel, cluster=cluster, cluster_axis=axis)
+        facts = [draft.describe(), *[f"depth {depth}"] * (depth > 0)]
+        facts.append(f"store depth {schedule.store_depth}")
+        panel = _PANEL_TILES if len(reused) == 2 else 0
+        grids = {"": replace(schedule.grid, panel=panel)}
+        if draft.specialized and draft.teams == 1:
+            grids["one tile a block"] = WSGrid(panel=panel)
+        for axis in reused if draft.specialized else ():
+            grids[f"cluster of {_CLUSTER} along axis {axis}"] = replace(
+                schedule.grid,
+                panel=panel // (1 if axis else _CLUSTER),
+                cluster=_CLUSTER,
+                cluster_axis=axis,
+            )
+        for order, grid in grids.items():
             ordered = replace(plan, schedule=replace(schedule, grid=grid))
             try:
                 check_grid(ordered)
             except ScheduleError:
-                continue
-            text = summary + (f", cluster of {cluster} along axis {axis}" if cluster > 1 else "")
-            self._candidates.append(Candidate(text, ordered.schedule, resident, core))
+                continue  # Nothing is shared along that axis.
+            summary = ", ".join(filter(None, [*facts, order]))
+            self._candidates.append(Candidate(summary, ordered.schedule, resident, core))
 
 
 def _resident(plan: Plan, blocks: tuple[SharedBlock, ...], registers: int) -> int:

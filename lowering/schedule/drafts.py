@@ -24,7 +24,7 @@ from torch_tilescale.lowering.sizes import ceildiv
 PRODUCER, CONSUMER, WORKER = "producer", "consumer", "worker"
 
 # A thread that only issues TMA needs few registers; one that computes addresses needs more.
-_TMA_REGISTERS, _LEAN_REGISTERS, _CP_ASYNC_REGISTERS = 40, 24, 56
+_TMA_REGISTERS, _LEAN_REGISTERS, _CP_ASYNC_REGISTERS = 32, 24, 56
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,11 @@ class Draft:
         if self.teams > 1:
             team = f"{self.teams} teams of {team} on alternate tiles"
         parts = [f"producer and {team}" if self.specialized else f"{team}, not specialized"]
+        parts += ["no pipeline"] * (not self.feeds.feeds)
         return ", ".join(parts + ["in turns"] * self.turns + ["stage offsets"] * self.offsets)
 
-    def schedule(self, depth: int, store_depth: int, grid: WSGrid, machine: Machine) -> WSSchedule:
+    def schedule(self, depth: int, store_depth: int, machine: Machine) -> WSSchedule:
+        grid = WSGrid(persistent=self.specialized)  # A producer runs on into the next tile.
         depths = {feed: self._depth(feed, depth, grid) for feed in self.feeds.feeds}
         roles, num_warps = self._roles(machine)
         pipelines = [WSPipeline(feed.name, feed.buffers, depths[feed]) for feed in self.feeds.feeds]
@@ -62,15 +64,12 @@ class Draft:
         ]
         return WSSchedule(num_warps, roles, pipelines, scopes, grid=grid, store_depth=store_depth)
 
-    def _is_innermost(self, scope: Node) -> bool:
-        return not any(child.id == inner.id for child in scope.body for inner in self.feeds.scopes)
-
     def _depth(self, feed: Feed, depth: int, grid: WSGrid) -> int:
         """An outer ring needs a slot for each tile in progress, and one for the next."""
         is_root = feed.scope.id == WSScope.ROOT
         if is_root and not grid.persistent:
             return 1
-        if not self._is_innermost(feed.scope):
+        if not self.feeds.is_innermost(feed.scope):
             depth = min(depth, self.teams + 1)
         return min(depth, feed.scope.stages or depth)
 
@@ -82,14 +81,10 @@ class Draft:
             return [WSRole(WORKER, warps_lo=0, warps_hi=last)], groups * WARPGROUP_WARPS
         by_threads = any(load.kind == "cp_async_load" for f in self.feeds.feeds for load in f.loads)
         entry = entry_registers(groups * WARPGROUP_WARPS, machine)
-        few = (
-            _CP_ASYNC_REGISTERS
-            if by_threads
-            else _LEAN_REGISTERS
-            if self.lean_producer
-            else _TMA_REGISTERS
-        )
-        many = (entry * groups - few) // (groups - 1) // 8 * 8
+        least = _LEAN_REGISTERS if self.lean_producer else _TMA_REGISTERS
+        many = (entry * groups - (_CP_ASYNC_REGISTERS if by_threads else least)) // (groups - 1)
+        many -= many % 8
+        few = min(entry * groups - many * (groups - 1), entry)
         if entry >= machine.thread_registers or many <= entry:
             few = many = 0
         roles = [
@@ -101,7 +96,9 @@ class Draft:
     def _scope(self, scope: Node, depth: int) -> WSScope:
         feeds = self.feeds.of(scope)
         loads = {load.id for feed in feeds for load in feed.loads}
-        can_lag = scope.id != WSScope.ROOT and scope.starts_at_zero and self._is_innermost(scope)
+        can_lag = (
+            scope.id != WSScope.ROOT and scope.starts_at_zero and self.feeds.is_innermost(scope)
+        )
         computed = [node for node in scope.body if node.id not in loads]
         if self.specialized:
             consumer = self._consume(scope, computed, 0, can_lag and depth > 1)
@@ -211,39 +208,42 @@ def _release_point(steps: Sequence[Sequence[Node]], last_use: int) -> tuple[int,
     return len(steps), 1
 
 
-def drafts(outline: Outline, specialize: bool) -> Iterator[Draft]:
-    """Every way worth trying. Among equals, the earlier is preferred."""
+def drafts(outline: Outline, specialize: bool) -> Iterator[list[Draft]]:
+    """The ways worth trying, then the ones to try if none of those fits. Among drafts that tie,
+    the earlier is preferred."""
     nodes = list(outline.root.walk())
     has_gemm = any(node.work.flops for node in nodes)
     asked = outline.threads // WARP
-    counts = (
-        [asked]
-        if any(node.per_thread for node in nodes)
-        else [4, 8, 12, 16]
-        if has_gemm
-        else [asked, 16, 32]
-    )
+    if any(node.per_thread for node in nodes):
+        tiers = [[asked]]
+    else:
+        # With more than three warpgroups, each has too few registers to keep wgmma in flight.
+        tiers = [[4, 8, 12], [16]] if has_gemm else [[asked], [8, 16], [32]]
     feeds = find_feeds(outline)
+    for counts in tiers:
+        piped = [d for warps in counts for d in _pipelined(outline, feeds, warps, has_gemm)]
+        plain = [Draft(no_feeds(outline), warps, specialized=False) for warps in counts]
+        piped = [draft for draft in piped if specialize or not draft.specialized]
+        # Tensor cores idle through a load that is not pipelined.
+        yield from [piped, plain] if has_gemm else [plain + piped]
+
+
+def _pipelined(outline: Outline, feeds: Feeds, warps: int, has_gemm: bool) -> Iterator[Draft]:
+    if not feeds.feeds:
+        return
     loops = [phases(n for n in scope.body if not n.is_load) for scope in feeds.scopes[1:]]
     gemm_steps = [sum(step[0].kind == "gemm" for step in loop) for loop in loops]
     mixed = any(0 < count < len(loop) for count, loop in zip(gemm_steps, loops, strict=True))
     piped = {buffer for feed in feeds.feeds for buffer in feed.buffers}
+    operands = {b for node in outline.root.walk() if node.kind == "gemm" for b in node.touches}
     # A gemm on a tile that the threads wrote needs a barrier, which cannot stand inside a turn.
-    operands = {
-        b
-        for node in nodes
-        if node.kind == "gemm"
-        for b in node.touches
-        if not outline.is_private(b)
-    }
-    for warps in dict.fromkeys(counts):
-        can_turn = mixed and operands <= piped and warps > WARPGROUP_WARPS
-        for offsets in [False, True][: 1 + (max(gemm_steps, default=0) > 1)]:
-            if specialize and feeds.feeds and warps + WARPGROUP_WARPS <= MAX_WARPS:
-                for turns in [False, True][: 1 + can_turn]:
-                    yield Draft(feeds, warps, specialized=True, turns=turns, offsets=offsets)
-                if has_gemm and warps <= 2 * WARPGROUP_WARPS:
-                    yield Draft(feeds, warps, specialized=True, teams=2, offsets=offsets)
-        if feeds.feeds:
-            yield Draft(feeds, warps, specialized=False)
-        yield Draft(no_feeds(outline), warps, specialized=False)
+    needs_barrier = not all(map(outline.is_private, operands - piped))
+    can_turn = mixed and not needs_barrier and warps > WARPGROUP_WARPS
+    can_offset = max(gemm_steps, default=0) > 1
+    if warps + WARPGROUP_WARPS <= MAX_WARPS:
+        for offsets in [False, True] if can_offset else [False]:
+            for turns in [False, True] if can_turn else [False]:
+                yield Draft(feeds, warps, specialized=True, turns=turns, offsets=offsets)
+            if has_gemm and warps == WARPGROUP_WARPS:
+                yield Draft(feeds, warps, specialized=True, teams=2, offsets=offsets)
+    yield Draft(feeds, warps, specialized=False)

@@ -32,6 +32,9 @@ class Feeds:
     support: frozenset[str]
     scopes: tuple[Node, ...]
 
+    def is_innermost(self, scope: Node) -> bool:
+        return not any(child.id == inner.id for child in scope.body for inner in self.scopes)
+
     def of(self, scope: Node) -> list[Feed]:
         return [feed for feed in self.feeds if feed.scope is scope]
 

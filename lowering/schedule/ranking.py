@@ -1,13 +1,12 @@
 """Ranks candidate schedules for given sizes. It needs no TVM, so stored candidates rank too."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.lowering.records import record
-from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.schedule.model import WSGrid, WSSchedule
 from torch_tilescale.lowering.schedule.outline import Node, Outline
 from torch_tilescale.lowering.schedule.plan import Plan
 from torch_tilescale.lowering.schedule.resolve import resolve
@@ -15,7 +14,7 @@ from torch_tilescale.lowering.schedule.timeline import Bar, Timeline, simulate
 from torch_tilescale.lowering.sizes import ceildiv, evaluate
 
 # Longer loops and more tiles are extrapolated from these.
-_SIMULATED_TRIPS = (10, 14)
+_SIMULATED_TRIPS = (12, 16)
 _SIMULATED_TILES = (1, 3)
 _UNKNOWN_TRIPS = 16
 
@@ -49,7 +48,6 @@ class Options:
     rejected: tuple[Rejected, ...]
 
 
-@record
 @dataclass(frozen=True)
 class Estimate:
     """`limit` names what the time is mostly due to."""
@@ -72,25 +70,26 @@ class Ranker:
     def estimate(self, candidate: Candidate, sizes: Mapping[str, int]) -> Estimate:
         machine, grid, trips = self._machine, candidate.schedule.grid, self._trips(sizes)
         extents = [max(evaluate(extent, sizes), 1) for extent in self._outline.grid]
-        extents[grid.cluster_axis] = (
-            ceildiv(extents[grid.cluster_axis], grid.cluster) * grid.cluster
-        )
+        extents[grid.cluster_axis] += -extents[grid.cluster_axis] % grid.cluster
         tiles = math.prod(extents)
         rounds = ceildiv(tiles, machine.multiprocessors // grid.cluster * grid.cluster)
         cycles, busy = self._on_one_multiprocessor(candidate, trips, rounds)
-        moved = tiles * self._l2_bytes(self._outline.root, candidate.schedule, trips)
-        tensors = sum(evaluate(size, sizes) for size in self._outline.tensor_bytes.values())
         unit, most = max(busy.items(), key=lambda item: item[1], default=("", 0.0))
+        loaded = tiles * _l2_bytes(self._outline.root, WSGrid(), trips)
+        fetched = tiles * _l2_bytes(self._outline.root, grid, trips)
+        tensors = sum(evaluate(size, sizes) for size in self._outline.tensor_bytes.values())
+        energy = busy.get("tensor cores", 0.0) * tiles / rounds * machine.tensor_energy
+        energy += loaded * machine.load_energy + fetched * machine.l2_energy
         limits = {
-            f"{unit} busy {most / cycles:.0%} of the time" if most else "latency": cycles,
-            "L2 bandwidth": machine.load_latency + moved / machine.chip_l2_bandwidth,
-            "memory bandwidth": machine.load_latency
-            + min(tensors, moved) / machine.chip_memory_bandwidth,
+            f"{unit}, busy {most / cycles:.0%} of the time" if most else "latency": cycles,
+            "L2 bandwidth": fetched / machine.chip_l2_bandwidth,
+            "memory bandwidth": min(tensors, fetched) / machine.chip_memory_bandwidth,
+            "power": energy / machine.multiprocessors,
         }
-        # A kernel near several limits meets none of them exactly.
+        # A kernel that is near several limits reaches none of them.
         total = sum(value**machine.overlap for value in limits.values()) ** (1 / machine.overlap)
         total += machine.launch_latency + machine.cluster_latency * (grid.cluster > 1)
-        total += moved / machine.multiprocessors * machine.l2_byte_cycles
+        total += machine.tile_loop_latency * grid.persistent
         return Estimate(total / machine.cycles_per_microsecond, max(limits, key=limits.__getitem__))
 
     def bars(self, candidate: Candidate, sizes: Mapping[str, int]) -> tuple[Bar, ...]:
@@ -106,18 +105,6 @@ class Ranker:
             loop.id: _UNKNOWN_TRIPS if loop.trips is None else max(evaluate(loop.trips, sizes), 0)
             for loop in self._loops
         }
-
-    def _l2_bytes(self, scope: Node, schedule: WSSchedule, trips: Mapping[str, int]) -> float:
-        total, grid = 0.0, schedule.grid
-        for node in scope.body:
-            if node.is_loop:
-                total += trips[node.id] * self._l2_bytes(node, schedule, trips)
-            else:
-                total += (
-                    node.work.load_bytes / (grid.cluster if node.is_shared_by(grid) else 1)
-                    + node.work.store_bytes
-                )
-        return total
 
     def _on_one_multiprocessor(
         self, candidate: Candidate, trips: Mapping[str, int], tiles: int
@@ -146,12 +133,12 @@ class Ranker:
         )
         b = self._timeline(candidate, long, tiles)
         if long == trips:
-            return b.cycles, dict(b.busy.items())
+            return b.cycles, b.busy
         a = self._timeline(candidate, short, tiles)
         steps = [_steps(self._outline.root, counts) for counts in (short, long, trips)]
         beyond = (steps[2] - steps[1]) / max(steps[1] - steps[0], 1)
-        busy = Counter({unit: n + (n - a.busy[unit]) * beyond for unit, n in b.busy.items()})
-        return b.cycles + (b.cycles - a.cycles) * beyond, dict(busy.items())
+        busy = {unit: n + (n - a.busy[unit]) * beyond for unit, n in b.busy.items()}
+        return b.cycles + (b.cycles - a.cycles) * beyond, busy
 
     def _timeline(self, candidate: Candidate, trips: Mapping[str, int], tiles: int) -> Timeline:
         key = (candidate.core, tiles, *trips.values())
@@ -168,4 +155,15 @@ class Ranker:
 def _steps(scope: Node, trips: Mapping[str, int]) -> int:
     return sum(
         trips[node.id] * _steps(node, trips) if node.id in trips else 1 for node in scope.body
+    )
+
+
+def _l2_bytes(scope: Node, grid: WSGrid, trips: Mapping[str, int]) -> float:
+    """What one tile moves through L2. A cluster fetches what it shares once."""
+    return sum(
+        trips[node.id] * _l2_bytes(node, grid, trips)
+        if node.is_loop
+        else node.work.store_bytes
+        + node.work.load_bytes / (grid.cluster if node.is_shared_by(grid) else 1)
+        for node in scope.body
     )

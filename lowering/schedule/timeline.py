@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torch_tilescale.lowering.machine import WARPGROUP_WARPS, Machine
-from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.events import Event, unroll
 from torch_tilescale.lowering.schedule.model import WSSync, WSSyncKind, WSTurn
 from torch_tilescale.lowering.schedule.outline import Node
@@ -15,9 +14,10 @@ from torch_tilescale.lowering.schedule.shared_memory import STAGING_SLOT_BYTES
 
 Unit = Literal["tensor cores", "arithmetic", "loads", "stores"]
 _ISSUE_CYCLES = 10.0
+# One load in this many is taken to miss L2. Riding those out is what a deep ring is for.
+_MISS_PERIOD = 4
 
 
-@record
 @dataclass(frozen=True)
 class Bar:
     """A stretch of one lane, in cycles. A lane is a role's team or warpgroup, or a unit."""
@@ -27,12 +27,13 @@ class Bar:
     start: float
     end: float
     waits: bool = False
+    on_unit: bool = False
 
 
 @dataclass(frozen=True)
 class Timeline:
     cycles: float
-    busy: Mapping[Unit, float]
+    busy: Mapping[str, float]
     bars: tuple[Bar, ...]
 
 
@@ -65,7 +66,7 @@ class _Simulation:
         self._plan, self._machine = plan, machine
         self._bars: list[Bar] | None = [] if draw else None
         self._free: dict[Unit, float] = defaultdict(float)
-        self._busy: dict[Unit, float] = defaultdict(float)
+        self._busy: dict[str, float] = defaultdict(float)
         self._signals: dict[object, list[float]] = defaultdict(list)
         self._spans: Counter[str] = Counter()
         self._takers = {name: plan.turn_takers(name) for name in plan.roles}
@@ -152,9 +153,14 @@ class _Simulation:
             done = self._occupy(
                 "loads", node, actor.clock, node.work.load_bytes / self._machine.l2_bandwidth
             )
-            actor.landing[event.step.sides[0].pipeline] = done + self._machine.load_latency
+            pipeline = event.step.sides[0].pipeline
+            misses = self._span(actor, pipeline, WSSyncKind.PRODUCER_COMMIT) % _MISS_PERIOD == 0
+            latency = self._machine.miss_latency if misses else self._machine.load_latency
+            actor.landing[pipeline] = max(actor.landing[pipeline], done + latency)
         elif node:
             self._compute(actor, event, node)
+        if node and self._bars is not None and (node.is_load or node.kind == "gemm"):
+            self._bars.append(Bar(actor.name, node.id, actor.clock, actor.clock + _ISSUE_CYCLES))
         actor.clock += _ISSUE_CYCLES
         actor.at += 1
 
@@ -172,7 +178,7 @@ class _Simulation:
         self._free[unit] = start + cycles
         self._busy[unit] += cycles
         if self._bars is not None and unit != "arithmetic":
-            self._bars.append(Bar(unit, node.id, start, start + cycles))
+            self._bars.append(Bar(unit, node.id, start, start + cycles, on_unit=True))
         return start + cycles
 
     def _compute(self, actor: _Actor, event: Event, node: Node) -> None:

@@ -4,12 +4,12 @@ Each warp holds whole strips of 16 rows, so it sends them to global memory throu
 buffer of its own, and never waits for another warp.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, elected, repeat, value_of, when
-from torch_tilescale.lowering.ir.nodes import Body, Buffer, Copy, Let, Stmt
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Copy, For, Let, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.shared import SharedLayout
 from torch_tilescale.lowering.machine import WARP
@@ -69,99 +69,92 @@ def lower_to_shared(site: Site, copy: Copy) -> Body:
 
 
 def lower_to_global(site: Site, copy: Copy) -> Body:
-    width = matrix_store_width(copy, site.layouts)
-    columns = next(n for n in (64, 32, 16) if width % n == 0)
-    layout = SharedLayout.for_tile((_SIDE, columns), element_bytes=2)
-    squares = columns // _SIDE
-    pieces = site.flat(copy.src.buffer).extents[0] // _SQUARE_REGISTERS // squares
-    depth = site.program.verified.schedule.store_depth
-    staging = Buffer(staging_name(site.role.name), "uint16", (scalar.const(1),), "shared")
-    site.needs.buffers[staging.name] = staging
-    warp = site.role.team * site.warps.team_warps + site.role.warp
+    return _StagedStore(site, copy).lower()
 
-    def piece(number: Expr) -> Body:
-        start = Let(
-            scalar.var("slot_start"), (warp * depth + number % depth) * (STAGING_SLOT_BYTES // 2)
+
+class _StagedStore:
+    """A warp's strips leave in pieces of 16 rows, each through one slot of its staging buffer."""
+
+    def __init__(self, site: Site, copy: Copy) -> None:
+        self._site, self._copy = site, copy
+        width = matrix_store_width(copy, site.layouts)
+        self._columns = next(n for n in (64, 32, 16) if width % n == 0)
+        self._layout = SharedLayout.for_tile((_SIDE, self._columns), element_bytes=2)
+        self._staging = Buffer(staging_name(site.role.name), "uint16", (scalar.const(1),), "shared")
+        site.needs.buffers[self._staging.name] = self._staging
+        self._slot = scalar.var("slot_start")
+
+    def lower(self) -> Body:
+        registers = self._site.flat(self._copy.src.buffer).extents[0]
+        pieces = registers // _SQUARE_REGISTERS // (self._columns // _SIDE)
+        return do("tma_store_wait_read<0>"), *repeat(
+            pieces, self._piece, "piece", self._site.bounds
         )
-        site.bounds.learn(start)
 
-        def address(row: Expr, column: Expr) -> Expr:
-            simplify = site.bounds.simplify
-            return staging.address(
-                start.var
-                + simplify(row * columns)
-                + (simplify(column) ^ simplify(layout.swizzle_mask(row)))
-            )
+    def _address(self, row: Expr, column: Expr) -> Expr:
+        simplify = self._site.bounds.simplify
+        swizzled = simplify(column) ^ simplify(self._layout.swizzle_mask(row))
+        return self._staging.address(self._slot + simplify(row * self._columns) + swizzled)
+
+    def _piece(self, number: Expr) -> Body:
+        site, copy, squares = self._site, self._copy, self._columns // _SIDE
+        depth = site.program.verified.schedule.store_depth
+        by_tma = copy.engine == "tma"
+        warp = site.role.team * site.warps.team_warps + site.role.warp
+        slot = warp * depth + (number % depth if by_tma else 0)
 
         def stage(square: Expr) -> list[Stmt]:
-            return [
-                _store_square(
-                    site,
-                    copy,
-                    number * squares + square,
-                    lambda r, c: address(r, c + square * _SIDE),
-                )
-            ]
+            def address(row: Expr, column: Expr) -> Expr:
+                return self._address(row, column + square * _SIDE)
 
+            return [_store_square(site, copy, number * squares + square, address)]
+
+        reused = site.bounds.simplify(number >= depth) if by_tma else scalar.lift(False)
         corner = _corner(site, copy, number * squares)
-        if copy.engine == "tma":
-            tensor_map = site.tensor_map(
-                copy.dst.buffer, box_of(copy.dst, _SIDE, columns), layout.swizzle
-            )
-            send = do(
-                "tma_store",
-                staging.address(start.var),
-                tensor_map,
-                *coordinates(site, copy.dst, *corner),
-            )
-            leave = (
-                do("fence_proxy_async"),
-                do("sync_warp"),
-                *when(elected(), [send, do("tma_store_commit")]),
-            )
-        else:
-            leave = (do("sync_warp"), *_by_lanes(site, copy, corner, columns, address))
-        reuse = (
-            when(number >= depth, [do(f"tma_store_wait_read<{depth - 1}>")])
-            if copy.engine == "tma"
-            else ()
-        )
         return (
-            start,
-            *reuse,
+            Let(self._slot, slot * (STAGING_SLOT_BYTES // 2)),
+            *when(reused, [do(f"tma_store_wait_read<{depth - 1}>")]),
             do("sync_warp"),
             *repeat(squares, stage, "square", site.bounds),
-            *leave,
+            *(self._by_tma(*corner) if by_tma else self._by_lanes(*corner)),
         )
 
-    return (do("tma_store_wait_read<0>"), *repeat(pieces, piece, "piece", site.bounds))
-
-
-def _by_lanes(
-    site: Site,
-    copy: Copy,
-    corner: Sequence[Expr],
-    columns: int,
-    address: Callable[[Expr, Expr], Expr],
-) -> Body:
-    """Where TMA cannot reach, neighbouring lanes store neighbouring elements of a row."""
-    tensor = copy.dst.buffer
-    lane = site.role.thread % WARP
-
-    def store(step: Expr) -> Body:
-        position = step * WARP + lane
-        row, column = (
-            site.bounds.simplify(position // columns),
-            site.bounds.simplify(position % columns),
+    def _by_tma(self, top: Expr, left: Expr) -> Body:
+        site, dst = self._site, self._copy.dst
+        box = box_of(dst, _SIDE, self._columns)
+        send = do(
+            "tma_store",
+            self._staging.address(self._slot),
+            site.tensor_map(dst.buffer, box, self._layout.swizzle),
+            *coordinates(site, dst, top, left),
         )
-        at = [
-            Scalars(site).value(i) for i in copy.dst.element([corner[0] + row, corner[1] + column])
-        ]
-        move = do(
-            "copy_vector<2>",
-            site.flat(tensor).address(site.offset(tensor, at)),
-            address(row, column),
-        )
-        return when(site.inside(tensor, at), [move])
+        by_one_lane = when(elected(), [send, do("tma_store_commit")])
+        return do("fence_proxy_async"), do("sync_warp"), *by_one_lane
 
-    return repeat(_SIDE * columns // WARP, store, "step", site.bounds)
+    def _by_lanes(self, top: Expr, left: Expr) -> Body:
+        """Where TMA cannot reach, neighbouring lanes store neighbouring elements of a row."""
+        site, dst, columns = self._site, self._copy.dst, self._columns
+        tensor, simplify = dst.buffer, site.bounds.simplify
+        lane, steps = site.role.thread % WARP, _SIDE * columns // WARP
+
+        def element(row: Expr | int, column: Expr | int) -> list[Expr]:
+            return [Scalars(site).value(i) for i in dst.element([top + row, left + column])]
+
+        def store(step: Expr, checked: bool) -> Body:
+            position = step * WARP + lane
+            row, column = simplify(position // columns), simplify(position % columns)
+            distance = site.offset(tensor, from_corner.element([row, column]))
+            target = site.flat(tensor).address(corner.var + distance)
+            move = do("copy_vector<2>", target, self._address(row, column))
+            return when(site.inside(tensor, element(row, column)), [move]) if checked else (move,)
+
+        from_corner = replace(dst, origin=(scalar.const(0),) * len(dst.origin))
+        offset = site.offset(tensor, element(0, 0))
+        corner = Let(scalar.var("corner", scalar.dtype_of(offset)), offset)
+        # With no test between them, the loads and stores of a whole piece overlap.
+        whole = [site.inside(tensor, element(*at)) for at in ((0, 0), (_SIDE - 1, columns - 1))]
+        step = scalar.var("step")
+        site.bounds.assume(step, 0, steps - 1)
+        on_edge = For(step, scalar.const(0), scalar.const(steps), store(step, checked=True))
+        inside = repeat(steps, lambda step: store(step, checked=False), "step", site.bounds)
+        return do("sync_warp"), corner, *when(scalar.all_of(whole), inside, [on_edge])

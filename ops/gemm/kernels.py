@@ -1,13 +1,17 @@
 """Chooses the GEMM's tile size and schedule together, by the compiler's estimates."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import Problem, Variant
+from torch_tilescale.runtime import tuning
+from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import Executable
 from torch_tilescale.runtime.family import Family, Member
 
@@ -48,12 +52,32 @@ def _menu(variant: Variant, batch: int, n: int, k: int) -> list[Member]:
     return family(variant).shortlist(samples, _KERNELS_FOR_ANY_M)
 
 
+def _sizes(problem: Problem) -> dict[str, int]:
+    return sizes_of(problem.batch, problem.m, problem.n, problem.k)
+
+
 def choose(problem: Problem) -> Member:
     variant, narrowest = problem.variant, min(tile[1] for tile in TILES)
     n, k = ceildiv(problem.n, narrowest) * narrowest, 1 << max(problem.k - 1, 0).bit_length()
-    sizes = sizes_of(problem.batch, problem.m, problem.n, problem.k)
-    return family(variant).rank(sizes, among=_menu(variant, problem.batch, n, k))[0]
+    return family(variant).rank(_sizes(problem), among=_menu(variant, problem.batch, n, k))[0]
 
 
-def select(problem: Problem, device: torch.device) -> Executable:
+def select(problem: Problem) -> Executable:
     return family(problem.variant).executable_of(choose(problem))
+
+
+def describe(problem: Problem) -> KernelSpec:
+    return family(problem.variant).describe(choose(problem), _sizes(problem))
+
+
+def select_by_timing(
+    problem: Problem, layouts: Sequence[Layout], device: torch.device, candidates: int
+) -> Executable:
+    def random_operands() -> list[torch.Tensor]:
+        generator = torch.Generator(device)  # The model's own random numbers must not move.
+        return [tuning.allocate(layout, device, generator) for layout in layouts]
+
+    kernels, default = family(problem.variant), choose(problem)
+    return tuning.measured_choice(
+        kernels, default, _sizes(problem), device, random_operands, candidates
+    )

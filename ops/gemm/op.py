@@ -12,8 +12,12 @@ def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a.new_empty(output_shape(a, b, bias))
 
 
-def _gemm_out(a: Tensor, b: Tensor, bias: Tensor | None, *, out: Tensor) -> None:
-    plans.gemm(a, b, bias, out)
+def _gemm_out(a: Tensor, b: Tensor, bias: Tensor | None, timed: int = 0, *, out: Tensor) -> None:
+    plans.gemm(a, b, bias, out, timed)
+
+
+def _fake_out(a: Tensor, b: Tensor, bias: Tensor | None, timed: int = 0, *, out: Tensor) -> None:
+    check_out(a, b, bias, out)
 
 
 library.define("gemm(Tensor a, Tensor b, Tensor? bias=None) -> Tensor", plans.gemm, _fake_gemm)
@@ -21,6 +25,9 @@ library.set_autograd("gemm", differentiable_gemm)
 library.autocast_like_matmul("gemm")
 
 # Private: it has no autograd and no autocast, and trusts that `out` overlaps no operand.
+# `timed` is how many candidate kernels to time, or 0 to choose by estimate.
 library.define(
-    "_gemm_out(Tensor a, Tensor b, Tensor? bias, *, Tensor(a!) out) -> ()", _gemm_out, check_out
+    "_gemm_out(Tensor a, Tensor b, Tensor? bias, int timed=0, *, Tensor(a!) out) -> ()",
+    _gemm_out,
+    _fake_out,
 )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_tilescale import _torch_private
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
+from torch_tilescale.ops.gemm import kernels
 from torch_tilescale.ops.gemm.arrangement import Arrangement, Padding, arrange, contiguous
 from torch_tilescale.ops.gemm.shapes import check_out, output_shape
 from torch_tilescale.runtime.binding import Layout
@@ -32,7 +33,10 @@ def clear_plans() -> None:
     _plans.clear()
 
 
-def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+def gemm(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None, timed: int = 0
+) -> Tensor:
+    """With `out`, a new size class may time its best `timed` kernels to choose among them."""
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
         key: tuple[Any, ...] = (
@@ -44,11 +48,11 @@ def gemm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = 
             key += (bias.shape, bias.stride(), bias.dtype, bias.get_device(), at_bias % ALIGNMENT)
         if out is not None:
             at_out = out.data_ptr()
-            key += ("out", out.shape, out.stride(), out.dtype, out.get_device(), at_out % ALIGNMENT)
+            key += (timed, out.shape, out.stride(), out.dtype, out.get_device(), at_out % ALIGNMENT)
     except RuntimeError:  # A sparse tensor has no address. Say which argument it is.
         _checked_shape(a, b, bias, out)
         raise
-    allocate, launch, pad_a, pad_b = _plans.get(key) or _add_plan(key, a, b, bias, out)
+    allocate, launch, pad_a, pad_b = _plans.get(key) or _add_plan(key, a, b, bias, out, timed)
 
     if pad_a is not None:
         a = pad_a(a)
@@ -72,13 +76,11 @@ def describe(
     """
     shape = tuple(map(_example, _checked_shape(a, b, bias, out)))
     arrangement = _arrange(_example_layout, shape, a, b, bias, out)
-    if arrangement is None:
-        return None
-    return _select(arrangement, a.device if a.is_cuda else torch.device("cpu")).spec
+    return None if arrangement is None else kernels.describe(arrangement.problem)
 
 
 def _add_plan(
-    key: tuple[Any, ...], a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None
+    key: tuple[Any, ...], a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, timed: int
 ) -> _Plan:
     shape = _checked_shape(a, b, bias, out)
     allocate = _allocator(contiguous(dtype_name(a.dtype), shape), a)
@@ -86,7 +88,7 @@ def _add_plan(
     if arrangement is None:
         plan: _Plan = (allocate, lambda addresses: None, None, None)
     else:
-        executable = _select(arrangement, a.device)
+        executable = _select(arrangement, a.device, timed)
         names = (param.name for param in executable.spec.params)
         launch = executable.prepare(a.device, dict(zip(names, arrangement.layouts, strict=True)))
         pad_a, pad_b = _padder(arrangement.pad_a, a), _padder(arrangement.pad_b, b)
@@ -120,10 +122,10 @@ def _arrange(
     return arrange(layout(a), layout(b), c, None if bias is None else layout(bias))
 
 
-def _select(arrangement: Arrangement, device: torch.device) -> Executable:
-    from torch_tilescale.ops.gemm import kernels
-
-    return kernels.select(arrangement.problem, device)
+def _select(arrangement: Arrangement, device: torch.device, timed: int) -> Executable:
+    if timed:
+        return kernels.select_by_timing(arrangement.problem, arrangement.layouts, device, timed)
+    return kernels.select(arrangement.problem)
 
 
 def _allocator(layout: Layout, like: Tensor) -> Callable[[], Tensor]:

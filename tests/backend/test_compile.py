@@ -92,15 +92,15 @@ def test_bad_settings_are_named(settings, message, randn):
 
 
 def test_emulate_implies_force_and_refuses_other_values(monkeypatch):
-    assert Policy.from_options({}) == (Policy(), {})
+    assert Policy.from_options(None, {}) == (Policy(), {})
     monkeypatch.setenv("TILESCALE_EMULATE", "1")
-    assert Policy.from_options({"debug": True}) == (
+    assert Policy.from_options(None, {"debug": True}) == (
         Policy(force=True, emulate=True),
         {"debug": True},
     )
     monkeypatch.setenv("TILESCALE_EMULATE", "off")
     with pytest.raises(ValueError, match="TILESCALE_EMULATE is 'off'; it must be 0 or 1"):
-        Policy.from_options({})
+        Policy.from_options(None, {})
 
 
 def test_cpu_graphs_are_left_with_one_notice(randn, check, caplog, monkeypatch):

@@ -32,7 +32,7 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, object] | None = None,
     ) -> Any:
-        policy, inductor_options = Policy.from_options(options or {})
+        policy, inductor_options = Policy.from_options(mode, options or {})
         _notify_if_all_is_left(graph, policy)
         settings = _torch_private.inductor_settings(mode, inductor_options)
         run = functools.partial(take_operations, policy=policy)

@@ -17,13 +17,15 @@ from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entr
 from torch_tilescale.runtime.errors import ArgumentError
 
 _POLICY = Policy(assume_hopper=True)
+# Compared by name, since importing it would load the compiler.
+_KERNEL_MODULE = "torch_tilescale.runtime.kernel"
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """What `torch.compile(fn, backend="tilescale")` does with these arguments.
 
     The report covers the backward pass too, if an output needs gradients. For CPU
-    tensors, it is what an H100 would get.
+    tensors, it is what an H100 would get. `fn` may also be a kernel from `compile` or `jit`.
 
     Without a graph break, `fn` is traced and never run. With one, it runs once in eager mode,
     since its path may depend on values. Random state, the tensors that its graphs write to and
@@ -31,6 +33,9 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """
     if not callable(fn):
         raise TypeError(f"explain's fn is {fn!r}; it must be a function or a module.")
+    if type(fn).__module__ == _KERNEL_MODULE:
+        spec = fn._describe(*args, **kwargs)  # type: ignore[attr-defined]
+        return Report([Kernel.of(spec.name, False, "", "", spec)], declined=[], graphs=0)
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_one_at_a_time)

@@ -12,6 +12,8 @@ from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.runtime.cache import package_hash
 
+_TIMED = "tilescale_timed_candidates"
+
 _log = logging.getLogger(__name__)
 
 
@@ -24,7 +26,7 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
         if _log.isEnabledFor(logging.INFO):
             _log.info("%s", report.entry(candidate, reason, backward))
         if reason is None:
-            _replace(graph, candidate)
+            _replace(graph, candidate, policy)
 
 
 def cache_key(policy: Policy) -> str | None:
@@ -36,12 +38,13 @@ def cache_key(policy: Policy) -> str | None:
     return f"{package_hash()} {policy!r}"
 
 
-def _replace(graph: fx.Graph, candidate: Candidate) -> None:
+def _replace(graph: fx.Graph, candidate: Candidate, policy: Policy) -> None:
     assert isinstance(candidate.offer, Call)
     result = candidate.nodes[-1]
     with graph.inserting_before(result):
         call = graph.call_function(candidate.offer.target, candidate.offer.args)
     call.meta.update(result.meta)
+    call.meta[_TIMED] = policy.timed_candidates
     # These would pin the strides of the old arguments. Our ops take any.
     call.meta.pop("eager_input_vals", None)
     result.replace_all_uses_with(call)
@@ -52,4 +55,6 @@ def _replace(graph: fx.Graph, candidate: Candidate) -> None:
 @functools.cache
 def _register_lowerings() -> None:
     ops = torch.ops.tilescale
-    _torch_private.lower_to_out_variant(ops.gemm.default, ops._gemm_out.default)
+    _torch_private.lower_to_out_variant(
+        ops.gemm.default, ops._gemm_out.default, lambda node: [node.meta.get(_TIMED, 0)]
+    )

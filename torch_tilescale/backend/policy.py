@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_tilescale.backend.candidate import Candidate
+from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 
 HOPPER = (9, 0)
 
@@ -16,25 +17,33 @@ class Policy:
     """Everything outside the graph that a decision depends on. Its `repr` keys Inductor's cache.
 
     `force` takes all that can run, whatever its speed. `emulate` takes CPU tensors too.
-    `assume_hopper` decides for CPU tensors as if they were on an H100.
+    `assume_hopper` decides for CPU tensors as if they were on an H100. `timed_candidates` is how
+    many kernels to time for each operation, or 0 to choose by estimate.
     """
 
     force: bool = False
     emulate: bool = False
     assume_hopper: bool = False
+    timed_candidates: int = 0
 
     @classmethod
-    def from_options(cls, options: Mapping[str, object]) -> tuple["Policy", dict[str, object]]:
+    def from_options(
+        cls, mode: str | None, options: Mapping[str, object]
+    ) -> tuple["Policy", dict[str, object]]:
         """The policy of `torch.compile`'s options and the environment, and Inductor's options."""
         rest = dict(options)
         force = rest.pop("force", False)
         if not isinstance(force, bool):
             raise TypeError(f"The option force is {force!r}; it must be True or False.")
+        tunes = (mode or "").startswith("max-autotune") or bool(rest.get("max_autotune"))
+        timed = rest.pop("timed_candidates", DEFAULT_CANDIDATES if tunes else 0)
+        if type(timed) is not int or timed < 0:
+            raise TypeError(f"The option timed_candidates is {timed!r}; it must be a count.")
         setting = os.environ.get("TILESCALE_EMULATE", "")
         if setting not in ("", "0", "1"):
             raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
         emulate = setting == "1"
-        return cls(force=force or emulate, emulate=emulate), rest
+        return cls(force=force or emulate, emulate=emulate, timed_candidates=timed), rest
 
     def why_left(self, candidate: Candidate) -> str | None:
         """Why the candidate stays with Inductor, or None to take it."""

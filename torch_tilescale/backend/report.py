@@ -1,5 +1,6 @@
 """The backend's decisions, as values and as text."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,10 @@ import torch
 from tabulate import tabulate
 from torch import fx
 
+from torch_tilescale.backend import page
 from torch_tilescale.backend.candidate import Call, Candidate
+from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.schedule.choice import Choice
 from torch_tilescale.lowering.schedule.model import WSSchedule
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -22,6 +26,7 @@ class Kernel:
     """An operation that runs on TileScale.
 
     `op` is its name in `torch.ops.tilescale`, `name` its kernel's, and `source` its CUDA.
+    `choice` says how its schedule compares with the others that were considered.
     """
 
     summary: str
@@ -30,7 +35,15 @@ class Kernel:
     op: str
     name: str
     source: str = field(repr=False)
-    schedule: WSSchedule = field(repr=False)
+    schedule: WSSchedule = field(repr=False, compare=False)
+    choice: Choice = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, summary: str, backward: bool, location: str, op: str, spec: KernelSpec) -> "Kernel":
+        assert spec.choice
+        return cls(
+            summary, backward, location, op, spec.name, spec.source, spec.schedule, spec.choice
+        )
 
     @property
     def outcome(self) -> str:
@@ -72,10 +85,18 @@ class Report:
     declined: Sequence[Declined]
     graphs: int
 
-    def __repr__(self) -> str:
+    @property
+    def headline(self) -> str:
         taken, left = len(self.kernels), len(self.declined)
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
-        parts = [f"TileScale takes {taken} of {taken + left} candidate operations, in {graphs}."]
+        return f"TileScale takes {taken} of {taken + left} candidate operations, in {graphs}."
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page, with each kernel's timeline, runners-up, schedule and source."""
+        Path(path).write_text(page.render(self), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        parts = [self.headline]
         if self.kernels:
             parts.append(_table("taken", "kernel", self.kernels))
         if self.declined:
@@ -92,7 +113,7 @@ def entry(candidate: Candidate, reason: str | None, backward: bool) -> Entry:
     spec = candidate.offer.kernel()
     if spec is None:
         return Declined(*subject, "a size is 0, so no kernel is needed")
-    return Kernel(*subject, candidate.offer.op, spec.name, spec.source, spec.schedule)
+    return Kernel.of(*subject, candidate.offer.op, spec)
 
 
 def _location(node: fx.Node) -> str:

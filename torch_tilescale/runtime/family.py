@@ -5,7 +5,8 @@ kernel imports neither the compiler nor TVM.
 """
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,6 +15,7 @@ import numpy as np
 from torch_tilescale.lowering import records
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.ranking import Candidate, Estimate, Options, Ranker
 from torch_tilescale.runtime import cache
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _Value = TypeVar("_Value")
 _NEGLIGIBLE_REGRET = 0.002
+_RIVALS, _RIVALS_OF_A_KIND = 8, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,18 @@ class Member:
     @property
     def summary(self) -> str:
         return ": ".join(filter(None, (self.program, self.candidate.summary)))
+
+
+def varied(members: Iterable[Member], most_of_a_kind: int) -> list[Member]:
+    """Drop members that differ from enough earlier ones only in depths and the grid's order."""
+    kept, kinds = [], Counter[object]()
+    for member in members:
+        schedule = member.candidate.schedule
+        kind = member.program, repr(schedule.roles), repr(schedule.scopes)
+        kinds[kind] += 1
+        if kinds[kind] <= most_of_a_kind:
+            kept.append(member)
+    return kept
 
 
 class Family:
@@ -97,6 +112,19 @@ class Family:
             chosen.append(int(np.minimum(regret, covered).sum(axis=1).argmin()))
             covered = np.minimum(covered, regret[chosen[-1]])
         return [self.members[index] for index in chosen]
+
+    def describe(self, member: Member, sizes: Mapping[str, int]) -> KernelSpec:
+        """The member's kernel, with how it compares at these sizes."""
+        estimate = self.estimate(member, sizes)
+        others = [other for other in self.rank(sizes) if other is not member]
+        rivals = tuple(
+            Rival(other.summary, theirs := self.estimate(other, sizes), why_lost(theirs, estimate))
+            for other in varied(others, _RIVALS_OF_A_KIND)[:_RIVALS]
+        )
+        ranker = self.ranker(member.program)
+        bars = ranker.bars(member.candidate, sizes)
+        choice = Choice(member.summary, estimate, bars, rivals, ranker.options.rejected)
+        return replace(self.executable_of(member).spec, choice=choice)
 
     def executable_of(self, member: Member) -> Executable:
         return self.executable(member.program, member.candidate.schedule)

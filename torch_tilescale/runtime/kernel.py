@@ -13,8 +13,12 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering import pipeline
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.ir.show import show
-from torch_tilescale.lowering.launch import TensorParam
+from torch_tilescale.lowering.launch import KernelSpec, TensorParam
+from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.schedule.choice import Choice
 from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Ranker
 from torch_tilescale.lowering.sizes import evaluate, names_in
 from torch_tilescale.runtime import tuning
 from torch_tilescale.runtime.errors import ArgumentError
@@ -69,6 +73,19 @@ class Kernel:
         program = self._variant(self._unaligned(values)).family.analysed(_ONLY)
         save_trace(replace(program, schedule=schedule), values, path)
         return self._results(values)
+
+    def _describe(self, *args: object) -> KernelSpec:
+        """For `explain`: the kernel that these arguments get, without measured choice."""
+        values = self._with_outputs(args)
+        variant, sizes = self._variant(self._unaligned(values)), self._typical | self._sizes(values)
+        if self._program.schedule is None:
+            return variant.family.describe(variant.family.rank(self._typical)[0], sizes)
+        written = Candidate("as written", self._program.schedule, resident=1, core=0)
+        ranker = Ranker(Options(outline_of(variant.family.analysed(_ONLY)), (written,), ()), H100)
+        choice = Choice(
+            written.summary, ranker.estimate(written, sizes), ranker.bars(written, sizes)
+        )
+        return replace(variant.executable.spec, choice=choice)
 
     def _variant(self, unaligned: frozenset[str]) -> _Variant:
         if unaligned not in self._variants:

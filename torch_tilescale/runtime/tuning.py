@@ -3,7 +3,6 @@
 import json
 import logging
 import statistics
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,9 +13,11 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering import records
 from torch_tilescale.lowering.errors import CompileError
 from torch_tilescale.lowering.launch import TensorParam
+from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime import cache
-from torch_tilescale.runtime.executable import Executable
-from torch_tilescale.runtime.family import Family, Member
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.executable import Executable, layout_of
+from torch_tilescale.runtime.family import Family, Member, varied
 
 RECORD_VERSION = 1
 DEFAULT_CANDIDATES = 8
@@ -24,7 +25,6 @@ DEFAULT_CANDIDATES = 8
 _RECORD = "record.json"
 _ROUNDS = 11
 _TIME_LIMIT_MICROSECONDS = 3e6
-# The best few should differ in more than their grid's order.
 _MOST_OF_A_KIND = 4
 # A rival must win by more than the noise.
 _MARGIN = 1.004
@@ -35,8 +35,13 @@ _log = logging.getLogger(__name__)
 
 
 def size_class(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Each size, rounded up to a power of two."""
-    return {name: 1 << max(size - 1, 0).bit_length() for name, size in sorted(sizes.items())}
+    """Each size, rounded up to 2 or 3 times a power of two: 1, 2, 3, 4, 6, 8, 12 and so on."""
+
+    def rounded(size: int) -> int:
+        step = 1 << max((size - 1).bit_length() - 2, 0)
+        return ceildiv(size, step) * step
+
+    return {name: rounded(size) for name, size in sorted(sizes.items())}
 
 
 def measured_choice(
@@ -61,7 +66,7 @@ def measured_choice(
         _log.warning("TileScale chooses %s by estimate, since %s.", family.name, reason)
         return family.executable_of(default)
 
-    members = _best_few(family, default, sizes, count)
+    members = varied(dict.fromkeys([default, *family.rank(sizes)]), _MOST_OF_A_KIND)[:count]
     times = _measure(members, _build(family, members), make_values())
     winner = min(times, key=lambda member: times[member] * (1 if member is default else _MARGIN))
     record = {
@@ -101,19 +106,6 @@ def _load(family: Family, record: Mapping[str, object]) -> Executable | None:
         return None
 
 
-def _best_few(
-    family: Family, default: Member, sizes: Mapping[str, int], count: int
-) -> list[Member]:
-    members: list[Member] = []
-    kinds: Counter[object] = Counter()
-    for member in dict.fromkeys([default, *family.rank(sizes)]):
-        kind = member.program, *member.candidate.schedule.roles
-        kinds[kind] += 1
-        if kinds[kind] <= _MOST_OF_A_KIND:
-            members.append(member)
-    return members[:count]
-
-
 def _build(family: Family, members: Sequence[Member]) -> list[Executable]:
     """NVRTC releases the GIL, so each cubin builds while the next kernel is being printed."""
     with ThreadPoolExecutor() as pool:
@@ -140,7 +132,7 @@ def _measure(
         for index, (param, value) in enumerate(params)
         if isinstance(param, TensorParam) and param.written and isinstance(value, torch.Tensor)
     }
-    stand_ins = {index: _same_layout(tensor) for index, tensor in written.items()}
+    stand_ins = {i: allocate(layout_of(tensor), tensor.device) for i, tensor in written.items()}
     arguments = [stand_ins.get(index, value) for index, value in enumerate(values)]
 
     def reset() -> None:
@@ -161,12 +153,17 @@ def _measure(
     return _time(correct, arguments, reset, device)
 
 
-def _same_layout(tensor: torch.Tensor) -> torch.Tensor:
-    skew = tensor.data_ptr() % 16 // tensor.element_size()
-    span = 1 + sum(
-        max(n - 1, 0) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.new_empty(skew + span).as_strided(tensor.shape, tensor.stride(), skew)
+def allocate(
+    layout: Layout, device: torch.device, generator: torch.Generator | None = None
+) -> torch.Tensor:
+    """A tensor with this layout, holding random numbers if there is a generator."""
+    dtype = getattr(torch, layout.dtype)
+    skew = layout.misalignment // dtype.itemsize
+    last = sum(max(n - 1, 0) * step for n, step in zip(layout.shape, layout.strides, strict=True))
+    storage = torch.empty(skew + last + 1, dtype=dtype, device=device)
+    if generator:
+        storage.normal_(generator=generator)
+    return storage.as_strided(layout.shape, layout.strides, skew)
 
 
 def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
