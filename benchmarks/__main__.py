@@ -13,6 +13,8 @@ from benchmarks.runner import run_group
 
 GROUPS = {
     "gemm": "GEMM against cuBLAS",
+    "choice": "GEMM: the first choice against the best measured candidate",
+    "programs": "Users' tile programs: the chosen schedule against the others",
     "unaligned": "A GEMM of odd width against Inductor",
     "host": "Host time of a direct call",
     "build": "Building and caching kernels, and memory",

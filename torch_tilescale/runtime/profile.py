@@ -39,7 +39,7 @@ def save_trace(program: Program, values: Sequence[object], path: str | os.PathLi
                     "tid": lanes.setdefault(bar.lane, len(lanes)),
                     "ts": bar.start / H100.cycles_per_microsecond,
                     "dur": (bar.end - bar.start) / H100.cycles_per_microsecond,
-                    "args": {"cycles": bar.end - bar.start},
+                    "args": {"start cycle": bar.start, "cycles": bar.end - bar.start},
                 }
             )
         events += [_title("process", f"block {block}", block, 0)] * bool(lanes)
