@@ -41,7 +41,7 @@ class TileOrder:
         return let.var
 
     def for_each_tile(self, work: Callable[[Body], Body]) -> Body:
-        """Run `work` on this block's tiles. It is given the statements that bind the grid's axes."""
+        """Run `work` on this block's tiles. It is given the statements that bind the axes."""
         first = self._block // self._grid.cluster
         if not self._grid.persistent:
             return work(self._coordinates(first))

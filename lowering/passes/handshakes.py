@@ -72,7 +72,9 @@ class Handshakes:
         )
 
     def start(self) -> Body:
-        body = [s for position in self.buffers for s in (Declare(position), assign(position, 0))]
+        body: list[Stmt] = []
+        for position in self.buffers:
+            body += Declare(position), assign(position, 0)
         if self._takers > 1:
             body += when(scalar.equals(self._taker, self._takers - 1), [self.turn(takes=False)])
         return tuple(body)
@@ -83,6 +85,8 @@ class Handshakes:
         for side, _ in self._positions:
             if side.produces and self._plan.spans_cluster(side.pipeline):
                 body += self._drain(side)
+        if any(s.produces and _has_cp_async(self._plan, s.pipeline) for s, _ in self._positions):
+            body.append(do("cp_async_wait_all"))  # The thread's own copies must not outlive it.
         if self._takers > 1:
             body += when(scalar.equals(self._taker, next_taker), [self.turn(takes=True)])
         return tuple(body)
@@ -118,14 +122,18 @@ class Handshakes:
             Access(buffer, writes=True, by="handoff", as_producer=side.produces)
             for buffer in self._plan.pipelines[sync.pipeline].buffers
         )
-        return Block(signal, handed, lag), self.advance(side, trailing)
+        moves = [self.advance(side, trailing)]
+        if not trailing and (side, True) in self._positions:
+            moves.append(self.advance(side, trailing=True))  # Another loop delays its releases.
+        return Block(signal, handed, lag), *moves
 
     def _signal(self, side: Side, barrier: Expr) -> Body:
         plan = self._plan
         if self._solo:
             return (do("arrive", barrier),)
         body: list[Stmt] = []
-        if any(node.kind != "gemm" and not node.is_load for node in plan.users(side)):
+        asynchronous = ("gemm", "tma_load", "cp_async_load") if side.produces else ("gemm",)
+        if any(node.kind not in asynchronous for node in plan.users(side)):
             body.append(do("fence_proxy_async"))  # The other side may use TMA or wgmma.
         if side.produces and _has_cp_async(plan, side.pipeline):
             body.append(do("cp_async_arrive", barrier))

@@ -1,5 +1,6 @@
 """Carries out a verified schedule: barriers, register budgets and a branch for each role."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -53,19 +54,12 @@ class _Materializer:
                 "slot",
             )
 
-        body = [
-            s
-            for name in self._plan.pipelines
-            for full in (True, False)
-            for s in initialize(name, full)
-        ]
+        rings = itertools.product(self._plan.pipelines, (True, False))
+        body = [stmt for name, full in rings for stmt in initialize(name, full)]
         if not body:
             return ()
-        meet = (
-            ["cluster_arrive_relaxed", "cluster_wait"]
-            if self._schedule.grid.cluster > 1
-            else ["sync_block"]
-        )
+        in_cluster = self._schedule.grid.cluster > 1
+        meet = ["cluster_arrive_relaxed", "cluster_wait"] if in_cluster else ["sync_block"]
         by_one_thread = when(elected(), [*body, do("fence_barrier_init")])
         return (
             *when(scalar.equals(self._warp, 0), [*by_one_thread, do("sync_warp")]),
@@ -82,7 +76,7 @@ class _Materializer:
             cut for cut in cuts if not any(r.warps_lo < cut < r.warps_hi for r in schedule.roles)
         ]
         chain: Body = ()
-        for low, high in reversed(list(zip(edges, edges[1:], strict=False))):
+        for low, high in reversed(list(itertools.pairwise(edges))):
             budget = budgets[low // WARPGROUP_WARPS]
             change = "grow" if budget > entry else "shrink"
             arm = [do(f"{change}_registers<{budget}>")] if budget != entry else []
@@ -95,9 +89,8 @@ class _Materializer:
         chain: Body = ()
         for role in reversed(roles):
             end = role.warps_lo + 1 if self._plan.is_solo(role.name) else role.warps_hi
-            limits = [self._warp >= role.warps_lo] * (role.warps_lo > low) + [self._warp < end] * (
-                end < high
-            )
+            limits = [self._warp >= role.warps_lo] if role.warps_lo > low else []
+            limits += [self._warp < end] if end < high else []
             chain = when(scalar.all_of(limits), self._role(role), chain)
         return chain
 

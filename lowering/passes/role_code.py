@@ -1,5 +1,6 @@
 """Writes out what one role does: its steps, for each of the block's tiles."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import assign, registers, when
 from torch_tilescale.lowering.ir.nodes import (
     Body,
+    Boundary,
     Buffer,
     Copy,
     Declare,
@@ -16,6 +18,7 @@ from torch_tilescale.lowering.ir.nodes import (
     For,
     Gemm,
     If,
+    Let,
     Placed,
     Program,
     Role,
@@ -27,7 +30,8 @@ from torch_tilescale.lowering.passes.grid import TileOrder
 from torch_tilescale.lowering.passes.handshakes import Handshakes
 from torch_tilescale.lowering.passes.software_pipeline import Part, SoftwarePipeline
 from torch_tilescale.lowering.schedule.model import WSSync, WSTurn
-from torch_tilescale.lowering.schedule.plan import Side, Step, flatten, touched
+from torch_tilescale.lowering.schedule.outline import Node
+from torch_tilescale.lowering.schedule.plan import Side, Step, flatten, syncs_in, touched
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,27 @@ class _Context:
     versions: Mapping[str, Buffer] = field(default_factory=dict)
     clears: Mapping[str | None, Expr] = field(default_factory=dict)
 
+    def condition(self, expr: Expr) -> Expr:
+        (applied,) = walk.expressions(self.apply(If(expr, ())))
+        return applied
+
     def apply(self, stmt: Stmt) -> Stmt:
         if isinstance(stmt, Gemm) and stmt.id in self.clears:
             stmt = replace(stmt, clear=tirx.any(stmt.clear, self.clears[stmt.id]))
         return walk.rename(walk.substitute((stmt,), self.values), self.versions)[0]
+
+
+def _with_fresh_variables(operation: Stmt) -> Body:
+    """Proofs give a variable one range, and a prologue's copy may have another than the loop's."""
+    binders = (stmt.var for stmt in walk.walk([operation]) if isinstance(stmt, (For, Let)))
+    fresh = {old: scalar.var(old.name, scalar.dtype_of(old)) for old in binders}
+
+    def rebound(stmt: Stmt) -> list[Stmt]:
+        return [replace(stmt, var=fresh[stmt.var]) if isinstance(stmt, (For, Let)) else stmt]
+
+    if not fresh:
+        return (operation,)
+    return walk.transform(walk.substitute((operation,), fresh), rebound)
 
 
 _Item = tuple[int, Callable[[_Context], Body]]
@@ -92,8 +113,9 @@ class RoleCode:
         if self._teams > 1:
             turn = self._variable("tile.owner")
             start, owner = (*start, Declare(turn), assign(turn, 0)), turn.load(0)
+            mine = (*work, Boundary("tile"))  # Its gemms must end while its registers are declared.
             work = (
-                If(scalar.equals(owner, self._role.team), work, self._skip(self._steps)),
+                If(scalar.equals(owner, self._role.team), mine, self._skip(self._steps)),
                 assign(turn, scalar.call("int32", "ts::remainder", owner + 1, self._teams)),
             )
         tiles = self._order.for_each_tile(lambda axes: (*axes, *work))
@@ -110,9 +132,7 @@ class RoleCode:
     def _items(self, steps: Sequence[Step]) -> list[_Item]:
         clears = {fill: loop for loop in steps for fill in self._foldable_clears(steps, loop)}
         handovers = {
-            loop: give
-            for loop, give in zip(steps, steps[1:], strict=False)
-            if _can_give_early(loop, give)
+            loop: give for loop, give in itertools.pairwise(steps) if _can_give_early(loop, give)
         }
         items: list[_Item] = []
         for step in steps:
@@ -143,88 +163,71 @@ class RoleCode:
                 )
         filled = [side for side in step.sides if side.produces]
         asynchronous = plan.is_asynchronous(step)
+        multicast = asynchronous and plan.is_multicast(step.node)
+        operation = _with_fresh_variables(context.apply(self._operations[step.node.id]))
         return Placed(
-            self._order.guard_stores((context.apply(self._operations[step.node.id]),)),
+            self._order.guard_stores(operation),
             slots,
             produces=tuple(b for side in filled for b in plan.pipelines[side.pipeline].buffers),
             lag=step.lag,
             in_turn=step.in_turn and self._teams == 1,
             barrier=self._handshakes.barrier(filled[0], full=True) if asynchronous else None,
-            multicast_rank=self._order.rank
-            if asynchronous and plan.is_multicast(step.node)
-            else None,
+            multicast_rank=self._order.rank if multicast else None,
             id=step.node.id,
             where=step.node.where,
         )
 
     def _foldable_clears(self, steps: Sequence[Step], loop: Step) -> Iterator[Step]:
         """Clears that the loop's first gemm can do for nothing, by overwriting its result."""
-        if loop.body is None or loop.node is None or loop.node.kind != "loop" or loop.node.guarded:
+        if loop.body is None or loop.node is None:
+            return
+        guards, header = self._statement(loop)
+        if guards or not isinstance(header, For) or walk.loaded([header.start]):
             return
         for name in loop.node.writes:
             earlier = [s for s in steps[: steps.index(loop)] if s.node and name in s.node.touches]
-            first = next(node for node in loop.node.body if name in node.touches)
-            runs_here = any(step.node is first for step in loop.body)
-            if (
-                earlier
-                and earlier[-1].lag == loop.lag
-                and first.kind == "gemm"
-                and runs_here
-                and not first.guarded
-            ):
-                guards, fill = self._statement(earlier[-1])
-                zero = (
-                    isinstance(fill, Fill)
-                    and isinstance(fill.value, tirx.FloatImm)
-                    and fill.value.value == 0
-                )
-                if (
-                    zero
-                    and not guards
-                    and math.copysign(1, fill.value.value) > 0
-                    and name in first.writes
-                ):  # type: ignore[attr-defined]
-                    yield earlier[-1]
+            first = _first_user(loop.node, name)
+            always_writes = first.kind == "gemm" and name in first.writes and not first.guarded
+            if not (earlier and always_writes and any(step.node is first for step in loop.body)):
+                continue
+            if earlier[-1].lag == loop.lag and _is_clear(*self._statement(earlier[-1])):
+                yield earlier[-1]
+
+    def _shift(self, scope: Step) -> Body:
+        """Age each version of the scope's rotated buffers by one step."""
+        body = []
+        for name, (first, last) in scope.rotated.items():
+            buffer = self._program.buffers[name]
+            for age in range(last - first, 0, -1):
+                copy = Copy(_version(buffer, age - 1).whole(), _version(buffer, age).whole())
+                body.append(Placed((copy,)))
+        return tuple(body)
 
     def _scope(
         self, step: Step, fills: Sequence[Step], gives_turn: bool
     ) -> Callable[[_Context], Body]:
         guards, loop = self._statement(step)
         assert isinstance(loop, (For, While)) and step.node and step.body is not None
-        items, buffers = self._items(step.body), self._program.buffers
-        cleared = [fill.node.writes[0] for fill in fills if fill.node]
-        gemms = [next(n.id for n in step.node.body if name in n.touches) for name in cleared]
-        shift = tuple(
-            Placed(
-                (
-                    Copy(
-                        _version(buffers[name], age - 1).whole(),
-                        _version(buffers[name], age).whole(),
-                    ),
-                )
-            )
-            for name, (first, last) in step.rotated.items()
-            for age in range(last - first, 0, -1)
-        )
+        node, items = step.node, self._items(step.body)
+        gemms = [_first_user(node, fill.node.writes[0]).id for fill in fills if fill.node]
         give = (self._handshakes.turn(takes=False),) if gives_turn else ()
-        counter = self._variable(f"{step.node.id}.trips") if isinstance(loop, While) else None
+        counter = self._variable(f"{node.id}.trips") if isinstance(loop, While) else None
+
+        def part(outer: _Context, lag: int, write: Callable[[_Context], Body]) -> Part:
+            versions = dict(outer.versions)
+            for name, (first, last) in step.rotated.items():
+                age = min(max(lag, first), last) - first
+                versions[name] = _version(self._program.buffers[name], age)
+            if isinstance(loop, While):
+                return Part(lag, lambda _: write(replace(outer, versions=versions)))
+            clears = dict(outer.clears)
+            clears.update((gemm, scalar.equals(loop.var, loop.start)) for gemm in gemms)
+            values = outer.values
+            return Part(lag, lambda i: write(_Context({**values, loop.var: i}, versions, clears)))
 
         def code(outer: _Context) -> Body:
-            def part(lag: int, write: Callable[[_Context], Body]) -> Part:
-                versions = dict(outer.versions)
-                for name, (first, last) in step.rotated.items():
-                    versions[name] = _version(buffers[name], min(max(lag, first), last) - first)
-                if isinstance(loop, While):
-                    return Part(lag, lambda _: write(replace(outer, versions=versions)))
-                clears = {
-                    **outer.clears,
-                    **dict.fromkeys(gemms, scalar.equals(loop.var, loop.start)),
-                }
-                return Part(
-                    lag, lambda i: write(_Context({**outer.values, loop.var: i}, versions, clears))
-                )
-
-            pipeline = SoftwarePipeline([part(*item) for item in items], shift, give)
+            parts = [part(outer, *item) for item in items]
+            pipeline = SoftwarePipeline(parts, self._shift(step), give)
             header = outer.apply(replace(loop, body=(), id=None))
             if isinstance(header, For):
                 body = pipeline.counted(header, tuple(self._place(fill, outer) for fill in fills))
@@ -232,25 +235,20 @@ class RoleCode:
                 assert isinstance(header, While) and counter
                 body = pipeline.conditional(header, counter)
             for guard in reversed(guards):
-                body = (replace(outer.apply(If(guard, ())), body=body),)  # type: ignore[call-arg]
-            return body
+                body = (If(outer.condition(guard), body, where=node.where),)
+            # Reading the guards and limits may need a barrier, which cannot stand in a turn.
+            in_turn = step.in_turn and self._teams == 1
+            return (Placed(body, in_turn=True),) if in_turn else body
 
         return code
 
     def _skip(self, steps: Sequence[Step], times: Expr | int = 1) -> Body:
         """Move this team's ring positions past the spans of a tile that another team takes."""
-        spans = Counter(
-            s.entry.pipeline for s in steps if isinstance(s.entry, WSSync) and s.entry.kind.opens
-        )
-        body = [
-            s
-            for name, count in spans.items()
-            for s in self._handshakes.skip(name, scalar.lift(times * count))
-        ]
+        body: list[Stmt] = []
+        for name, count in Counter(s.pipeline for s in syncs_in(steps) if s.kind.opens).items():
+            body += self._handshakes.skip(name, scalar.lift(times * count))
         for step in steps:
-            if step.body is None or not any(
-                isinstance(s.entry, WSSync) for s in flatten(step.body)
-            ):
+            if step.body is None or not syncs_in(flatten(step.body)):
                 continue
             guards, loop = self._statement(step)
             assert isinstance(loop, For), "teams cannot skip a loop whose length depends on data"
@@ -260,6 +258,16 @@ class RoleCode:
                 skipped = self._skip(step.body, tirx.max(loop.stop - loop.start, 0))
             body += when(scalar.all_of(guards), skipped)
         return tuple(body)
+
+
+def _first_user(loop: Node, buffer: str) -> Node:
+    return next(node for node in loop.body if buffer in node.touches)
+
+
+def _is_clear(guards: Sequence[Expr], stmt: Stmt) -> bool:
+    if guards or not isinstance(stmt, Fill) or not isinstance(stmt.value, tirx.FloatImm):
+        return False
+    return bool(stmt.value.value == 0) and math.copysign(1, stmt.value.value) > 0
 
 
 def _can_give_early(loop: Step, give: Step) -> bool:

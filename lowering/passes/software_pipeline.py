@@ -36,6 +36,13 @@ class SoftwarePipeline:
                 body += when(condition, part.code(now - part.lag))
         return (*body, *self.shift, Boundary("step"))
 
+    def _prologue(self, trips: Expr) -> Body:
+        def step(now: int) -> Body:
+            begun = self._step(scalar.const(now), lambda lag: lag <= now)
+            return when(scalar.lift(now == 0 or trips > now), begun)
+
+        return tuple(stmt for now in range(self._depth) for stmt in step(now))
+
     def _epilogue(self, trips: Expr, least_trips: int) -> Body:
         def step(extra: int) -> Body:
             def runs(lag: int) -> Expr | bool:
@@ -47,21 +54,16 @@ class SoftwarePipeline:
 
     def counted(self, loop: For, if_empty: Body) -> Body:
         """`loop` gives the limits. It starts at 0 if any part lags."""
-        setup: list[Stmt] = []
-        stop = loop.stop
+        stop, setup = loop.stop, []
         if scalar.as_int(stop) is None:  # The body may change what the limit reads.
-            setup.append(Let(scalar.var(f"{loop.var.name}_end"), stop, where=loop.where))
-            stop = setup[0].var  # type: ignore[attr-defined]
-        body: list[Stmt] = []
-        for now in range(self._depth):
-            step = self._step(scalar.const(now), lambda lag, now=now: lag <= now)  # type: ignore[misc]
-            body += when(scalar.lift(now == 0 or stop > now), step)
-        index = scalar.var(loop.var.name)
-        steady = self._step(index, lambda _: True)
-        body += when(
-            scalar.lift(scalar.as_int(stop) is None or not self._depth or stop > self._depth),
-            [For(index, loop.start + self._depth, stop, steady, where=loop.where)],
-        )
+            stop = scalar.var(f"{loop.var.name}_end")
+            setup.append(Let(stop, loop.stop, where=loop.where))
+        body = list(self._prologue(stop))
+        known = scalar.as_int(stop)
+        if known is None or not self._depth or known > self._depth:
+            index = scalar.var(loop.var.name)
+            steady = self._step(index, lambda _: True)
+            body.append(For(index, loop.start + self._depth, stop, steady, where=loop.where))
         body += self.before_drain + self._epilogue(stop, least_trips=1)
         if self._depth or if_empty:
             body = list(when(loop.start < stop, body, if_empty + self.before_drain))

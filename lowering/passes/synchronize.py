@@ -186,27 +186,20 @@ class _Synchronizer:
             if access.by in ("wgmma", "tma")
             for name in state.unfenced
         )
-        barrier = (
-            fence
-            or any(
-                (earlier.buffer, later.buffer) in self._aliases
-                for earlier in state.handed
-                for later in common
-            )
-            or any(
-                self._clash(earlier, later) and not _are_apart(earlier, later)
-                for earlier in state.unordered
-                for later in common
-            )
-        )
         if fence:
-            body, state = (*body, do("fence_proxy_async")), replace(state, unfenced=frozenset())
-        if barrier:
-            body, state = (
-                body + self._barrier(block),
-                replace(state, unordered=frozenset(), handed=frozenset()),
-            )
+            body += (do("fence_proxy_async"),)
+            state = replace(state, unfenced=frozenset())
+        if fence or any(self._is_unordered(access, state) for access in common):
+            body += self._barrier(block)
+            state = replace(state, unordered=frozenset(), handed=frozenset())
         return body, state
+
+    def _is_unordered(self, later: Access, state: _State) -> bool:
+        reuses_ring = any((a.buffer, later.buffer) in self._aliases for a in state.handed)
+        return reuses_ring or any(
+            self._clash(earlier, later) and not _are_apart(earlier, later)
+            for earlier in state.unordered
+        )
 
     def _record(self, block: Block, state: _State) -> _State:
         if handed := {(a.buffer, a.as_producer) for a in block.accesses if a.by == "handoff"}:

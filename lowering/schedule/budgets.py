@@ -29,7 +29,8 @@ def warpgroup_budgets(schedule: WSSchedule, machine: Machine) -> list[int]:
         if len({role.max_nreg for role in roles}) > 1:
             asked = ", ".join(f"{role.name!r} {role.max_nreg}" for role in roles)
             raise ScheduleError(
-                f"Roles in one warpgroup need one max_nreg, and these differ: {asked}."
+                f"Roles in one warpgroup need one max_nreg, and these differ: {asked}.",
+                *(role.where for role in roles),
             )
         smallest = min(entry, *(role.max_nreg or entry for role in schedule.roles))
         budgets.append((roles[0].max_nreg or entry) if roles else smallest)
@@ -67,7 +68,9 @@ def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], machine:
     if sum(budgets) > entry * len(budgets):
         raise ResourceError(
             f"The roles ask for {sum(budgets) * WARPGROUP:,} registers; the block has "
-            f"{entry * len(budgets) * WARPGROUP:,}, and a warpgroup would wait for the rest for ever.",
+            f"{entry * len(budgets) * WARPGROUP:,}, and a warpgroup would wait for the rest "
+            "for ever.",
+            *(role.where for role in plan.schedule.roles),
             details=f"  asked: {WARPGROUP} x ({' + '.join(map(str, budgets))})\n"
             f"  held:  {WARPGROUP} x {len(budgets)} x {entry}",
         )
@@ -101,6 +104,7 @@ def barrier_ids(plan: Plan, machine: Machine) -> dict[tuple[str, str], int]:
         rows = [f"  {role!r}, for its {use}s: {count}" for (role, use), count in counts.items()]
         raise ResourceError(
             f"The schedule needs {free} named barriers; a block has {machine.named_barriers}.",
+            plan.schedule.where,
             details="\n".join(["  the whole block: 1", *rows]),
         )
     return ids

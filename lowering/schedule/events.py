@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch_tilescale.lowering.schedule.plan import Step
 
 Iteration = tuple[int, ...]
+# A nested scope may have several counts, which the iterations around it take in rotation.
+Trips = Mapping[str, int | tuple[int, ...]]
 
 
 class Event(NamedTuple):
@@ -19,9 +21,14 @@ class Event(NamedTuple):
     versions: Mapping[str, Iteration]
 
 
+def trips_of(scope: str, trips: Trips, outer: Iteration) -> int:
+    counts = trips[scope]
+    return counts if isinstance(counts, int) else counts[sum(outer) % len(counts)]
+
+
 def unroll(
     steps: Sequence[Step],
-    trips: Mapping[str, int],
+    trips: Trips,
     iteration: Iteration = (),
     versions: Mapping[str, Iteration] | None = None,
 ) -> Iterator[Event]:
@@ -31,16 +38,12 @@ def unroll(
         if step.body is None:
             continue
         assert step.node
-        count = trips[step.node.id]
+        count = trips_of(step.node.id, trips, iteration)
         for now in range(count + max((inner.lag for inner in step.body), default=0) + 1):
             if step.node.kind == "while" and 0 < now <= count:
                 yield Event(step, (*iteration, now), versions)
             for inner in step.body:
                 if 0 <= now - inner.lag < count:
                     at = (*iteration, now - inner.lag)
-                    owned = (
-                        {**versions, **dict.fromkeys(step.rotated, at)}
-                        if step.rotated
-                        else versions
-                    )
+                    owned = {**versions, **dict.fromkeys(step.rotated, at)}
                     yield from unroll([inner], trips, at, owned)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch_tilescale.lowering.schedule.plan import Step, flatten, touched
+from torch_tilescale.lowering.schedule.plan import Step, flatten, touched, users_of
 
 
 def lifetimes(steps: Sequence[Step]) -> dict[str, tuple[int, int]]:
@@ -17,7 +17,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[str, tuple[int, int]]:
         end = start + len(inner)
         for buffer in {name for s in inner for name in touched(s)} | touched(step):
             first, last = live[buffer]
-            users = [s for s in step.body or () if any(buffer in touched(x) for x in flatten([s]))]
+            users = users_of(buffer, step.body or ())
             fresh = bool(users and users[0].node and buffer in users[0].node.overwrites)
             # Anything that crosses an iteration's end is live all round the loop.
             if not (start < first and last <= end and fresh and len({s.lag for s in users}) == 1):

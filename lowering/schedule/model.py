@@ -1,11 +1,13 @@
 """The schedule types. Each checks its own fields, and its `repr` is Python that rebuilds it."""
 
 import enum
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
+from types import FrameType
 from typing import ClassVar, Protocol
 
-from torch_tilescale.lowering.errors import ScheduleError
+from torch_tilescale.lowering.errors import Location, ScheduleError
 from torch_tilescale.lowering.records import record
 
 WSID = "tl.ws_op_id"
@@ -22,22 +24,47 @@ class _Named(Protocol):
     def name(self) -> str: ...
 
 
+def _caller() -> Location | None:
+    """The user's line that is building a schedule. None if the compiler is building it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "dataclasses"):
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__", "").startswith("torch_tilescale."):
+        return None
+    return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def _mistake(problem: str) -> ScheduleError:
+    return ScheduleError(problem, _caller())
+
+
+class _Written:
+    """`where` is for errors alone: it is not a field, so it is neither compared nor stored."""
+
+    where: Location | None
+
+    def _remember_line(self) -> None:
+        object.__setattr__(self, "where", _caller())
+
+
 def _check_int(what: str, value: object, low: int, high: int, step: int = 1) -> None:
     if type(value) is not int or not low <= value <= high or value % step:
         kind = "an integer" if step == 1 else f"a multiple of {step}"
-        raise ScheduleError(f"{what} is {value!r}; it must be {kind} from {low} to {high}.")
+        # Python refuses to print an integer of thousands of digits.
+        shown = "huge" if isinstance(value, int) and value.bit_length() > 128 else repr(value)
+        raise _mistake(f"{what} is {shown}; it must be {kind} from {low} to {high}.")
 
 
 def _check_name(what: str, value: object) -> None:
     if not isinstance(value, str) or not value:
-        raise ScheduleError(f"{what} is {value!r}; it must be a string that is not empty.")
+        raise _mistake(f"{what} is {value!r}; it must be a string that is not empty.")
 
 
 def _freeze(owner: object, name: str, kind: type) -> None:
     values = getattr(owner, name)
     if not isinstance(values, (list, tuple)) or not all(isinstance(v, kind) for v in values):
         what = f"{type(owner).__name__}'s {name}"
-        raise ScheduleError(f"{what} is {values!r}; it must be a list of {kind.__name__}.")
+        raise _mistake(f"{what} is {values!r}; it must be a list of {kind.__name__}.")
     object.__setattr__(owner, name, tuple(values))
 
 
@@ -48,7 +75,7 @@ def _keywords(**values: tuple[object, object]) -> str:
 
 @record
 @dataclass(frozen=True, repr=False)
-class WSRole:
+class WSRole(_Written):
     """Warps `warps_lo` up to `warps_hi`, with `max_nreg` registers a thread (0 sets none).
 
     With several `teams`, the warps form that many equal teams, which take a persistent block's
@@ -63,15 +90,16 @@ class WSRole:
     teams: int = 1
 
     def __post_init__(self) -> None:
+        self._remember_line()
         _check_name("A role's name", self.name)
         role = f"Role {self.name!r}:"
         _check_int(f"{role} warps_lo", self.warps_lo, 0, MAX_WARPS - 1)
         _check_int(f"{role} warps_hi", self.warps_hi, self.warps_lo + 1, MAX_WARPS)
-        if self.max_nreg != 0:
+        if type(self.max_nreg) is not int or self.max_nreg:
             _check_int(f"{role} max_nreg, unless 0,", self.max_nreg, 24, 256, step=8)
         _check_int(f"{role} teams", self.teams, 1, self.warps)
         if self.warps % self.teams:
-            raise ScheduleError(f"{role} {self.warps} warps do not form {self.teams} equal teams.")
+            raise _mistake(f"{role} {self.warps} warps do not form {self.teams} equal teams.")
 
     @property
     def warp_lo(self) -> int:
@@ -97,7 +125,7 @@ class WSRole:
 
 @record
 @dataclass(frozen=True, repr=False, init=False)
-class WSPipeline:
+class WSPipeline(_Written):
     """A ring of `depth` versions of some shared buffers, given as buffers or by name."""
 
     name: str
@@ -105,10 +133,11 @@ class WSPipeline:
     depth: int
 
     def __init__(self, name: str, buffers: Sequence[str | _Named], depth: int) -> None:
+        self._remember_line()
         _check_name("A pipeline's name", name)
         _check_int(f"Pipeline {name!r}: depth", depth, 1, MAX_DEPTH)
         if not isinstance(buffers, (list, tuple)) or not buffers:
-            raise ScheduleError(f"Pipeline {name!r}: buffers must be a list of shared buffers.")
+            raise _mistake(f"Pipeline {name!r}: buffers must be a list of shared buffers.")
         names = tuple(getattr(buffer, "name", buffer) for buffer in buffers)
         for buffer in names:
             _check_name(f"Pipeline {name!r}: a buffer", buffer)
@@ -120,7 +149,7 @@ class WSPipeline:
         return f"T.WSPipeline({self.name!r}, {list(self.buffers)!r}, depth={self.depth})"
 
 
-class WSInstr:
+class WSInstr(_Written):
     """An entry in a role's list."""
 
 
@@ -152,8 +181,9 @@ class WSSync(WSInstr):
     delay: int = 0
 
     def __post_init__(self) -> None:
+        self._remember_line()
         if not isinstance(self.kind, WSSyncKind):
-            raise ScheduleError(f"A WSSync's kind is {self.kind!r}; it must be a WSSyncKind.")
+            raise _mistake(f"A WSSync's kind is {self.kind!r}; it must be a WSSyncKind.")
         _check_name("A WSSync's pipeline", self.pipeline)
         what = f"{self.kind.name.lower()}({self.pipeline!r}):"
         _check_int(f"{what} stage", self.stage, 0, MAX_STAGE)
@@ -191,6 +221,9 @@ class WSTurn(WSInstr):
     stage: int = 0
 
     def __post_init__(self) -> None:
+        self._remember_line()
+        if not isinstance(self.takes, bool):
+            raise _mistake(f"A WSTurn's takes is {self.takes!r}; it must be a bool.")
         _check_int("A turn's stage", self.stage, 0, MAX_STAGE)
 
     @classmethod
@@ -215,6 +248,7 @@ class WSOpRef(WSInstr):
     stage: int | None = None
 
     def __post_init__(self) -> None:
+        self._remember_line()
         _check_name("An operation's id", self.id)
         if self.stage is not None:
             _check_int(f"Operation {self.id!r}: stage", self.stage, 0, MAX_STAGE)
@@ -230,7 +264,7 @@ Entry = WSOpRef | WSSync | WSTurn
 
 @record
 @dataclass(frozen=True, repr=False, init=False)
-class WSScope:
+class WSScope(_Written):
     """What each role does, in order, in one iteration of a loop or in the kernel's body."""
 
     ROOT: ClassVar[str] = "tl.ws_scope_root"
@@ -239,15 +273,17 @@ class WSScope:
     bodies: dict[str, tuple[Entry, ...]]
 
     def __init__(self, id: str, bodies: Mapping[str, Sequence[Entry | str]]) -> None:
+        self._remember_line()
         _check_name("A scope's id", id)
         if not isinstance(bodies, Mapping):
-            raise ScheduleError(f"Scope {id!r}: bodies must map role names to lists.")
+            raise _mistake(f"Scope {id!r}: bodies must map role names to lists.")
         lists = {}
         for role, entries in bodies.items():
+            _check_name(f"Scope {id!r}: a role's name", role)
             if not isinstance(entries, (list, tuple)) or not all(
                 isinstance(entry, (str, WSOpRef, WSSync, WSTurn)) for entry in entries
             ):
-                raise ScheduleError(
+                raise _mistake(
                     f"Scope {id!r}: role {role!r} has {entries!r}; it needs a list of ids, "
                     "WSOpRef, WSSync and WSTurn."
                 )
@@ -264,7 +300,7 @@ class WSScope:
 
 @record
 @dataclass(frozen=True, repr=False)
-class WSGrid:
+class WSGrid(_Written):
     """How the program's grid of tiles is dealt out to blocks.
 
     A `persistent` block loops over tiles. With a `panel`, tiles go in strips that many clusters
@@ -280,22 +316,22 @@ class WSGrid:
     cluster_axis: int = 0
 
     def __post_init__(self) -> None:
+        self._remember_line()
         if not isinstance(self.persistent, bool):
-            raise ScheduleError(f"WSGrid's persistent is {self.persistent!r}; it must be a bool.")
+            raise _mistake(f"WSGrid's persistent is {self.persistent!r}; it must be a bool.")
         _check_int("WSGrid's panel", self.panel, 0, MAX_PANEL)
         _check_int("WSGrid's panel_axis", self.panel_axis, 0, 1)
         _check_int("WSGrid's cluster", self.cluster, 1, MAX_CLUSTER)
         _check_int("WSGrid's cluster_axis", self.cluster_axis, 0, 2)
 
     def __repr__(self) -> str:
-        plain = vars(WSGrid())
-        fields = _keywords(**{name: (value, plain[name]) for name, value in vars(self).items()})
-        return f"T.WSGrid({fields.removeprefix(', ')})"
+        given = _keywords(**{f.name: (getattr(self, f.name), f.default) for f in fields(self)})
+        return f"T.WSGrid({given.removeprefix(', ')})"
 
 
 @record
 @dataclass(frozen=True, repr=False)
-class WSSchedule:
+class WSSchedule(_Written):
     """Which warps do what, and when. `store_depth` is the number of staging buffers that each
     warp has for tiles on their way from registers to global memory."""
 
@@ -308,13 +344,14 @@ class WSSchedule:
     store_depth: int = 2
 
     def __post_init__(self) -> None:
+        self._remember_line()
         _check_int("num_warps", self.num_warps, 4, MAX_WARPS, step=4)
         _check_int("store_depth", self.store_depth, 1, 8)
         _freeze(self, "roles", WSRole)
         _freeze(self, "pipelines", WSPipeline)
         _freeze(self, "scopes", WSScope)
         if not isinstance(self.grid, WSGrid):
-            raise ScheduleError(f"WSSchedule's grid is {self.grid!r}; it must be a WSGrid.")
+            raise _mistake(f"WSSchedule's grid is {self.grid!r}; it must be a WSGrid.")
 
     def __repr__(self) -> str:
         lines = ["T.WSSchedule(", f"    num_warps={self.num_warps},"]

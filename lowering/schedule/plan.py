@@ -1,7 +1,7 @@
 """A schedule resolved against a program: each role's steps, with their lags and spans."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch_tilescale.lowering.machine import WARPGROUP_WARPS
@@ -52,6 +52,15 @@ def touched(step: Step) -> set[str]:
     if step.node is None:
         return set()
     return step.node.touches if step.body is None else set(step.node.control)
+
+
+def syncs_in(steps: Iterable[Step]) -> list[WSSync]:
+    return [step.entry for step in steps if isinstance(step.entry, WSSync)]
+
+
+def users_of(buffer: str, steps: Iterable[Step]) -> list[Step]:
+    """The steps that use a buffer, themselves or in their bodies."""
+    return [step for step in steps if any(buffer in touched(s) for s in flatten([step]))]
 
 
 @dataclass(frozen=True, eq=False)

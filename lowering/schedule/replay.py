@@ -3,50 +3,53 @@
 Roles talk only through first-in, first-out pipelines, so one interleaving stands for all. Each
 tile leaves every pipeline empty, so one tile stands for a persistent block's many. A loop's
 behaviour repeats once it is longer than its rings and lags together, so a few counts stand for all.
+They are tried in combination, since an outer loop's lag can hang only once an inner ring is full.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch_tilescale.lowering.errors import DeadlockError, ScheduleError
-from torch_tilescale.lowering.schedule.events import Event, Iteration, unroll
+from torch_tilescale.lowering.schedule.events import Event, Iteration, Trips, trips_of, unroll
 from torch_tilescale.lowering.schedule.model import WSScope, WSSync, WSSyncKind, WSTurn
 from torch_tilescale.lowering.schedule.outline import Node
-from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten
+from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten, syncs_in
 
 Run = tuple[str, Iteration]
-_MOST_COMBINED_SCOPES = 4
+_MOST_COMBINED_SCOPES = 3
 
 
 def replay(plan: Plan) -> None:
-    for trips in _trip_counts(plan):
+    for trips in {tuple(trips.values()): trips for trips in _trip_counts(plan)}.values():
         _Replay(plan, trips).run()
 
 
-def _trip_counts(plan: Plan) -> Iterator[dict[str, int]]:
+def _trip_counts(plan: Plan) -> Iterator[Trips]:
     scopes = [scope.id for scope in plan.schedule.scopes if scope.id != WSScope.ROOT]
+    once = dict.fromkeys(scopes, 1)
+    long = {scope: _period(plan, scope, nested=False) + 2 for scope in scopes}
     for group in itertools.combinations(scopes, min(len(scopes), _MOST_COMBINED_SCOPES)):
-        for counts in itertools.product((2, 1, 0), repeat=len(group)):
-            yield dict.fromkeys(scopes, 1) | dict(zip(group, counts, strict=True))
+        for counts in itertools.product(*((2, 1, 0, long[scope]) for scope in group)):
+            yield once | dict(zip(group, counts, strict=True))
+    yield long
+    outermost = {node.id for node in plan.outline.root.body}
     for scope in scopes:
-        lists = [
-            s.body or ()
-            for steps in plan.steps.values()
-            for s in flatten(steps)
-            if s.node and s.node.id == scope
-        ]
-        rings = {
-            s.entry.pipeline
-            for steps in lists
-            for s in flatten(steps)
-            if isinstance(s.entry, WSSync)
-        }
-        period = sum(plan.pipelines[name].depth for name in rings)
-        period += sum(max((step.lag for step in steps), default=0) for steps in lists)
-        for count in range(3, period + 3):
-            yield dict.fromkeys(scopes, 1) | {scope: count}
+        for count in range(3, _period(plan, scope, nested=True) + 3):
+            yield once | {scope: count}
+        if scope not in outermost:
+            for uneven in itertools.permutations((0, 1, long[scope]), 2):
+                yield {**long, scope: uneven}
+
+
+def _period(plan: Plan, scope: str, nested: bool) -> int:
+    """The scope's lags and the depths of its rings, with or without those of its inner scopes."""
+    steps = (step for steps in plan.steps.values() for step in flatten(steps))
+    lists = [step.body for step in steps if step.body and step.node and step.node.id == scope]
+    rings = {s.pipeline for body in lists for s in syncs_in(flatten(body) if nested else body)}
+    lags = sum(max(step.lag for step in body) for body in lists)
+    return lags + sum(plan.pipelines[name].depth for name in rings)
 
 
 def _inputs(node: Node, is_scope: bool) -> tuple[str, ...]:
@@ -56,7 +59,7 @@ def _inputs(node: Node, is_scope: bool) -> tuple[str, ...]:
     return tuple(b for b in (*node.reads, *node.writes) if b not in node.overwrites)
 
 
-def _serial_sources(plan: Plan, trips: Mapping[str, int]) -> dict[Run, dict[str, Run]]:
+def _serial_sources(plan: Plan, trips: Trips) -> dict[Run, dict[str, Run]]:
     """For each run of an operation in the program as written, whose writes it sees."""
     sources: dict[Run, dict[str, Run]] = {}
     writers: dict[str, Run] = {}
@@ -70,7 +73,10 @@ def _serial_sources(plan: Plan, trips: Mapping[str, int]) -> dict[Run, dict[str,
             look(node, iteration)
             if node.id not in trips:
                 writers.update(dict.fromkeys(node.writes, (node.id, iteration)))
-            for index in range(trips.get(node.id, 0)):
+                continue
+            for buffer in node.overwrites:  # The loop fills it, perhaps a part at a time.
+                writers.pop(buffer, None)
+            for index in range(trips_of(node.id, trips, iteration)):
                 run(node, (*iteration, index))
                 if node.kind == "while":
                     look(node, (*iteration, index + 1))
@@ -92,7 +98,7 @@ class _Actor:
 
 
 class _Replay:
-    def __init__(self, plan: Plan, trips: Mapping[str, int]) -> None:
+    def __init__(self, plan: Plan, trips: Trips) -> None:
         self._plan, self._trips = plan, trips
         self._sources = _serial_sources(plan, trips)
         self._nodes = {node.id: node for node in plan.outline.root.walk()}
@@ -195,8 +201,11 @@ class _Replay:
         )
 
     def _when(self) -> str:
+        def times(count: int | tuple[int, ...]) -> str:
+            return str(count) if isinstance(count, int) else " then ".join(map(str, count))
+
         counts = " and ".join(
-            f"{scope!r} runs {count} times" for scope, count in self._trips.items()
+            f"{s!r} runs {times(count)} times" for s, count in self._trips.items()
         )
         return f" when {counts}" if counts else ""
 
@@ -221,7 +230,7 @@ class _Replay:
                 f"  {name(one)} is at {event.step.entry!r}{at}, waiting for {name(blocker)}"
             )
             following = (e.step.node.where for e in one.events[one.at :] if e.step.node)
-            places.append(next(following, None))
+            places += [event.step.entry.where, next(following, None)]
         return DeadlockError(
             f"The schedule deadlocks{self._when()}.", *places, details="\n".join(lines)
         )

@@ -1,14 +1,14 @@
 """Gives each shared buffer an offset. Where space is short, buffers take turns in it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_tilescale.lowering.errors import ResourceError
 from torch_tilescale.lowering.launch import SharedBlock
 from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.lowering.schedule.lifetimes import lifetimes
-from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten
+from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten, syncs_in
 from torch_tilescale.lowering.sizes import ceildiv
 
 BARRIER_BYTES = 8
@@ -51,79 +51,75 @@ class _Tenant:
 def plan_shared(
     plan: Plan, staged_stores: Mapping[str, set[str]], machine: Machine
 ) -> tuple[SharedBlock, ...]:
-    """`staged_stores` lists, for each role, the operations that store through its staging buffer."""
-    tenants = sorted(_tenants(plan, staged_stores), key=lambda t: (-t.alignment, -t.size, t.name))
+    """`staged_stores` gives each role's operations that store through its staging buffer."""
+    tenants = [*_rings(plan), *_tiles(plan), *_staging(plan, staged_stores)]
+    tenants.sort(key=lambda tenant: (-tenant.alignment, -tenant.size, tenant.name))
     # Sharing costs barriers, so it is the second resort.
     for sharing in (False, True):
-        placed: list[tuple[_Tenant, int]] = []
-        for tenant in tenants:
-            taken = [
-                (at, at + t.size) for t, at in placed if not (sharing and t.can_share_with(tenant))
-            ]
-            starts = sorted(
-                ceildiv(end, tenant.alignment) * tenant.alignment for _, end in [(0, 0), *taken]
-            )
-            free = (s for s in starts if all(s + tenant.size <= lo or hi <= s for lo, hi in taken))
-            placed.append((tenant, next(free)))
-        total = max((at + tenant.size for tenant, at in placed), default=0)
+        blocks = _pack(tenants, sharing)
+        total = max((block.offset + block.size for block in blocks), default=0)
         if total <= machine.shared_bytes:
-            return tuple(SharedBlock(tenant.name, at, tenant.size) for tenant, at in placed)
+            return blocks
     rows = [f"  {t.name}: {t.copies} x {t.bytes:,} bytes = {t.size:,}" for t in tenants]
     raise ResourceError(
         f"The kernel needs {total:,} bytes of shared memory; an {machine.name} block has "
         f"{machine.shared_bytes:,}.",
+        *(pipeline.where for pipeline in plan.schedule.pipelines),
         *(plan.outline.storage[t.name].where for t in tenants if t.name in plan.outline.storage),
         details="\n".join(rows) + "\n\nUse shallower pipelines or smaller tiles.",
     )
 
 
-def _tenants(plan: Plan, staged_stores: Mapping[str, set[str]]) -> list[_Tenant]:
-    schedule, storage = plan.schedule, plan.outline.storage
-    live = {role: lifetimes(steps) for role, steps in plan.steps.items()}
-    tenants = []
-    for name, pipeline in plan.pipelines.items():
-        tenants += [
-            _Tenant(barrier_name(name, full), pipeline.depth, BARRIER_BYTES)
-            for full in (True, False)
+def _pack(tenants: Sequence[_Tenant], sharing: bool) -> tuple[SharedBlock, ...]:
+    """Each takes the lowest offset that is free."""
+    blocks: list[SharedBlock] = []
+    for tenant in tenants:
+        taken = [
+            (block.offset, block.offset + block.size)
+            for other, block in zip(tenants, blocks, strict=False)
+            if not (sharing and other.can_share_with(tenant))
         ]
+        starts = [0, *(ceildiv(end, tenant.alignment) * tenant.alignment for _, end in taken)]
+        free = (s for s in starts if all(s + tenant.size <= lo or hi <= s for lo, hi in taken))
+        blocks.append(SharedBlock(tenant.name, min(free), tenant.size))
+    return tuple(blocks)
+
+
+def _rings(plan: Plan) -> Iterator[_Tenant]:
+    for name, pipeline in plan.pipelines.items():
+        for full in (True, False):
+            yield _Tenant(barrier_name(name, full), pipeline.depth, BARRIER_BYTES)
         # A ring is free once its consumer is done, unless the next tile's loads are already coming.
         consumer = plan.role_of[Side(name, produces=False)].name
-        steps = list(flatten(plan.steps[consumer]))
-        outermost = [
-            step
-            for step in plan.steps[consumer]
-            if any(getattr(s.entry, "pipeline", None) == name for s in flatten([step]))
-        ]
-        last = steps.index([*flatten(outermost)][-1])
-        owner = None if schedule.grid.persistent else consumer
-        tenants += [
-            _Tenant(b, pipeline.depth, storage[b].bytes, owner, (-math.inf, last))
-            for b in pipeline.buffers
-        ]
+        steps = plan.steps[consumer]
+        users = [s for s in steps if any(x.pipeline == name for x in syncs_in(flatten([s])))]
+        last = [*flatten(steps)].index([*flatten(users)][-1])
+        owner = None if plan.schedule.grid.persistent else consumer
+        for buffer in pipeline.buffers:
+            size = plan.outline.storage[buffer].bytes
+            yield _Tenant(buffer, pipeline.depth, size, owner, (-math.inf, last))
+
+
+def _tiles(plan: Plan) -> Iterator[_Tenant]:
+    """The shared buffers that no pipeline holds. Each team has its own."""
     seen = set(plan.pipeline_of)
     for name, role in plan.roles.items():
-        for buffer, span in live[name].items():
-            if storage[buffer].space == "shared" and buffer not in seen:
+        for buffer, live in lifetimes(plan.steps[name]).items():
+            storage = plan.outline.storage[buffer]
+            if storage.space == "shared" and buffer not in seen:
                 seen.add(buffer)
                 owner = name if role.teams == 1 else None
-                tenants.append(_Tenant(buffer, role.teams, storage[buffer].bytes, owner, span))
-        if staged_stores[name]:
-            # TMA reads it behind the threads' backs, so it stays live from its first use on.
-            steps = list(flatten(plan.steps[name]))
-            first = next(
-                s
-                for s in plan.steps[name]
-                if s.node and staged_stores[name] & {n.id for n in s.node.walk()}
-            )
-            owner = None if schedule.grid.persistent else name
-            slots = role.warps * schedule.store_depth
-            tenants.append(
-                _Tenant(
-                    staging_name(name),
-                    slots,
-                    STAGING_SLOT_BYTES,
-                    owner,
-                    (steps.index(first), math.inf),
-                )
-            )
-    return tenants
+                yield _Tenant(buffer, role.teams, storage.bytes, owner, live)
+
+
+def _staging(plan: Plan, staged_stores: Mapping[str, set[str]]) -> Iterator[_Tenant]:
+    for name, role in plan.roles.items():
+        if not (stores := staged_stores[name]):
+            continue
+        # TMA reads it behind the threads' backs, so it stays live from its first use on.
+        steps = plan.steps[name]
+        first = next(s for s in steps if s.node and stores & {n.id for n in s.node.walk()})
+        live = ([*flatten(steps)].index(first), math.inf)
+        owner = None if plan.schedule.grid.persistent else name
+        slots = role.warps * plan.schedule.store_depth
+        yield _Tenant(staging_name(name), slots, STAGING_SLOT_BYTES, owner, live)

@@ -8,7 +8,7 @@ from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.machine import WARPGROUP_WARPS
 from torch_tilescale.lowering.schedule.model import WSRole, WSSchedule, WSSync, WSSyncKind, WSTurn
 from torch_tilescale.lowering.schedule.outline import Node, Outline
-from torch_tilescale.lowering.schedule.plan import Plan, Side, Step, flatten, touched
+from torch_tilescale.lowering.schedule.plan import Plan, Side, Step, flatten, syncs_in, touched
 from torch_tilescale.lowering.schedule.replay import replay
 from torch_tilescale.lowering.schedule.resolve import resolve
 
@@ -33,32 +33,25 @@ def check_rules(plan: Plan) -> None:
     check_grid(plan)
 
 
-def _syncs(steps: Sequence[Step]) -> list[WSSync]:
-    return [step.entry for step in steps if isinstance(step.entry, WSSync)]
-
-
 def _check_ends(plan: Plan) -> None:
+    sides = {
+        role: {Side(sync.pipeline, sync.kind.produces) for sync in syncs_in(flatten(steps))}
+        for role, steps in plan.steps.items()
+    }
     for name, pipeline in plan.pipelines.items():
-        where = plan.outline.storage[pipeline.buffers[0]].where
+        places = pipeline.where, plan.outline.storage[pipeline.buffers[0]].where
         ends = []
         for produces, end in ((True, "producer"), (False, "consumer")):
-            roles = [
-                role
-                for role, steps in plan.steps.items()
-                if any(
-                    (s.pipeline, s.kind.produces) == (name, produces)
-                    for s in _syncs([*flatten(steps)])
-                )
-            ]
+            roles = [role for role in plan.roles if Side(name, produces) in sides[role]]
             if len(roles) != 1:
                 raise ScheduleError(
-                    f"Pipeline {name!r} needs one {end}, and has {roles or 'none'}.", where
+                    f"Pipeline {name!r} needs one {end}, and has {roles or 'none'}.", *places
                 )
             ends += roles
         if ends[0] == ends[1] and len(plan.roles) > 1:
             raise ScheduleError(
                 f"Role {ends[0]!r} is on both sides of pipeline {name!r}.",
-                where,
+                *places,
                 details="That is allowed only with no specialization: in a schedule of one role.",
             )
 
@@ -69,7 +62,9 @@ def _check_balance(plan: Plan) -> None:
     for steps in plan.steps.values():
         scopes = [(s.node, s.body) for s in flatten(steps) if s.node and s.body is not None]
         for scope, body in [(plan.outline.root, steps), *scopes]:
-            spans.update((scope, s.pipeline, s.kind.produces) for s in _syncs(body) if s.kind.opens)
+            spans.update(
+                (scope, s.pipeline, s.kind.produces) for s in syncs_in(body) if s.kind.opens
+            )
     for scope, pipeline, _ in spans:
         commits, releases = spans[scope, pipeline, True], spans[scope, pipeline, False]
         if commits != releases:
@@ -163,21 +158,23 @@ def _check_warpgroups(plan: Plan, role: WSRole) -> None:
     for operation in plan.operations(role.name):
         if operation.work.flops and not whole:
             raise ScheduleError(
-                f"{operation.id!r} needs whole warpgroups (4 warps, from a multiple of 4), and role "
-                f"{role.name!r} has teams of {role.team_warps} from warp {role.warps_lo}.",
+                f"{operation.id!r} needs whole warpgroups (4 warps, from a multiple of 4), and "
+                f"role {role.name!r} has teams of {role.team_warps} from warp {role.warps_lo}.",
+                role.where,
                 operation.where,
             )
     takes_turns = any(isinstance(step.entry, WSTurn) for step in flatten(plan.steps[role.name]))
     if takes_turns and role.teams == 1 and not (whole and role.warps > WARPGROUP_WARPS):
         raise ScheduleError(
-            f"Role {role.name!r} takes turns, so it needs several teams or warpgroups."
+            f"Role {role.name!r} takes turns, so it needs several teams or warpgroups.", role.where
         )
 
 
 def _check_teams(plan: Plan, role: WSRole) -> None:
     def refuse(rule: str, step: Step | None = None) -> ScheduleError:
-        where = step.node.where if step and step.node else None
-        return ScheduleError(f"Role {role.name!r} has {role.teams} teams, so {rule}.", where)
+        where = step and (step.node or step.entry).where
+        problem = f"Role {role.name!r} has {role.teams} teams, so {rule}."
+        return ScheduleError(problem, role.where, where)
 
     steps = plan.steps[role.name]
     if not plan.schedule.grid.persistent:
@@ -186,16 +183,13 @@ def _check_teams(plan: Plan, role: WSRole) -> None:
     if len(turns) != 2 or turns[0] not in steps:
         raise refuse("it must take and give its turn exactly once, in the root scope")
     for step in flatten(steps):
-        if isinstance(step.entry, WSSync) and step.entry.kind.produces:
-            raise refuse("it cannot be a producer")
+        kind = step.entry.kind if isinstance(step.entry, WSSync) else None
+        if kind and kind.produces:
+            raise refuse("it cannot be a producer", step)
         # A team that waited out of turn could be a lap ahead of the ring, and misread its phase.
-        if (
-            isinstance(step.entry, WSSync)
-            and step.entry.kind is WSSyncKind.CONSUMER_WAIT
-            and not step.in_turn
-        ):
-            raise refuse(f"{step.entry!r} must come while it has the turn")
-        if step.node and step.node.control and _syncs([*flatten(step.body or ())]):
+        if kind is WSSyncKind.CONSUMER_WAIT and not step.in_turn:
+            raise refuse(f"{step.entry!r} must come while it has the turn", step)
+        if step.node and step.node.control and syncs_in(flatten(step.body or ())):
             raise refuse(
                 "each must know how far the others go, and this loop's length depends on data", step
             )
@@ -204,13 +198,14 @@ def _check_teams(plan: Plan, role: WSRole) -> None:
 def check_grid(plan: Plan) -> None:
     grid, axes = plan.schedule.grid, len(plan.outline.grid)
     if grid.panel and axes < 2:
-        raise ScheduleError("Panels need a grid of at least two dimensions.")
+        raise ScheduleError("Panels need a grid of at least two dimensions.", grid.where)
     if grid.cluster == 1:
         return
     if grid.cluster_axis >= axes or not any(map(plan.spans_cluster, plan.pipelines)):
         raise ScheduleError(
             f"A cluster of {grid.cluster} along axis {grid.cluster_axis} has nothing to share: no "
-            "pipeline has a TMA load that is the same along that axis and splits that many ways."
+            "pipeline has a TMA load that is the same along that axis and splits that many ways.",
+            grid.where,
         )
     for step in itertools.chain.from_iterable(map(flatten, plan.steps.values())):
         if step.node and step.body is not None and grid.cluster_axis in step.node.axes:
