@@ -183,10 +183,17 @@ class _Printer:
         raise AssertionError(f"{type(stmt).__name__} was not lowered")
 
     def _loop(self, loop: nodes.For) -> list[Any]:
-        setup, start, stop = [], self._expr(loop.start), self._expr(loop.stop)
-        if scalar.loads(stop):  # C would read the limit again at every iteration.
-            setup.append(tirx.Bind(scalar.var(self._names.fresh(f"{loop.var.name}_end")), stop))
-            stop = setup[0].var
+        setup = []
+
+        def once(limit: Expr, suffix: str) -> Expr:
+            if not scalar.loads(limit):
+                return self._expr(limit)
+            # C would read the limit again at every iteration.
+            variable = scalar.var(self._names.fresh(f"{loop.var.name}_{suffix}"))
+            setup.append(tirx.Bind(variable, self._expr(limit)))
+            return variable
+
+        start, stop = once(loop.start, "begin"), once(loop.stop, "end")
         step = None if scalar.as_int(loop.step) == 1 else self._expr(loop.step)
         kind = tirx.ForKind.UNROLLED if loop.kind == "unroll" else tirx.ForKind.SERIAL
         index = self._bind(loop.var)

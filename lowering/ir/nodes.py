@@ -75,7 +75,8 @@ class Region:
 
     @property
     def is_whole(self) -> bool:
-        return self.buffer.space != "global" and self.extents == self.buffer.extents
+        at_start = all(scalar.as_int(start) == 0 for start in self.origin)
+        return self.buffer.space != "global" and at_start and self.extents == self.buffer.extents
 
     def element(self, indices: Sequence[Expr | int]) -> list[Expr]:
         """The buffer's indices for a position in `shape`."""
@@ -132,10 +133,12 @@ class Fill(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Stmt):
+    """`dim` counts in the regions' `shape`. None stands for a dimension of one element."""
+
     src: Region
     dst: Region
     operator: Literal["sum", "max"]
-    dim: int
+    dim: int | None
     reverse: bool
 
 

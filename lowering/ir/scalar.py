@@ -68,6 +68,13 @@ def cast(expr: Expr, dtype: str) -> Expr:
     return tirx.Cast(dtype, expr)
 
 
+def widen(expr: Expr) -> Expr:
+    """An integer as an int64, with its sums and products made in 64 bits."""
+    if isinstance(expr, (tirx.Add, tirx.Sub, tirx.Mul)):
+        return type(expr)(widen(expr.a), widen(expr.b))
+    return cast(expr, "int64")
+
+
 def pointer_to(dtype: str) -> Any:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
 
@@ -94,7 +101,8 @@ def operands(expr: Expr) -> Sequence[Expr]:
         return list(expr.indices)
     if isinstance(expr, tvm.ir.Call):
         return [arg for arg in expr.args if not isinstance(arg, tvm.ir.expr.StringImm)]
-    return [getattr(expr, name) for name in _operand_names(type(expr))]
+    kind: type = type(expr)
+    return [getattr(expr, name) for name in _operand_names(kind)]
 
 
 @functools.cache

@@ -1,8 +1,7 @@
 """What must hold of a program between any two passes. Tests run this; a failure is our bug."""
 
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import Body, For, Let, Parallel, Program, Region, Role
-from torch_tilescale.lowering.ir.scalar import Var
+from torch_tilescale.lowering.ir.nodes import Program
 
 
 def validate(program: Program, after: str) -> None:
@@ -10,27 +9,11 @@ def validate(program: Program, after: str) -> None:
     bound = {*program.sizes, *program.tensor_maps, *filter(scalar.is_expr, program.params)}
     if program.blocks is None:
         bound |= {*program.block_axes, program.thread}
-    _validate(program, program.body, bound, after)
-
-
-def _validate(program: Program, body: Body, outer: set[Var], after: str) -> None:
-    bound = set(outer)
-    for stmt in body:
-        what = f"After {after}, a {type(stmt).__name__}"
-        exprs = [] if isinstance(stmt, Role) else walk.expressions(stmt)
-        free = {variable for expr in exprs for variable in scalar.variables(expr)} - bound
-        assert not free, f"{what} uses the unbound {sorted(v.name for v in free)}."
-        unknown = (walk.own_reads(stmt) | walk.writes([stmt])) - set(program.buffers)
-        assert not unknown, f"{what} uses the unknown {sorted(unknown)}."
-        for region in (value for value in vars(stmt).values() if isinstance(value, Region)):
+    free = sorted({variable.name for _, variable in walk.unbound(program.body, bound)})
+    assert not free, f"After {after}, {free} are used where they are not bound."
+    unknown = sorted(walk.touches(program.body) - set(program.buffers))
+    assert not unknown, f"After {after}, the buffers {unknown} are unknown."
+    for stmt in walk.walk(program.body):
+        for region in walk.regions(stmt):
             ranks = {len(region.origin), len(region.extents), len(region.buffer.shape)}
-            assert len(ranks) == 1, (
-                f"{what} has a region of the wrong rank in {region.buffer.name}."
-            )
-        inner = (
-            [stmt.var] if isinstance(stmt, For) else stmt.axes if isinstance(stmt, Parallel) else []
-        )
-        for arm in (getattr(stmt, "body", ()), getattr(stmt, "otherwise", ())):
-            _validate(program, arm, bound | set(inner), after)
-        if isinstance(stmt, Let):
-            bound.add(stmt.var)
+            assert len(ranks) == 1, f"After {after}, a region of {region.buffer.name} is misshapen."

@@ -10,9 +10,12 @@ from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     Copy,
     Fill,
+    For,
     Gemm,
     If,
+    Let,
     Region,
+    Role,
     Scan,
     Stmt,
     Store,
@@ -64,6 +67,27 @@ def expressions(stmt: Stmt) -> list[Expr]:
             yield value
 
     return list(found(_operands(stmt)))
+
+
+def regions(stmt: Stmt) -> list[Region]:
+    return [value for value in vars(stmt).values() if isinstance(value, Region)]
+
+
+def own_loads(stmt: Stmt) -> list[Expr]:
+    return [load for expr in expressions(stmt) for load in scalar.loads(expr)]
+
+
+def unbound(body: Body, outer: Iterable[Var]) -> Iterator[tuple[Stmt, Var]]:
+    """Each use of a variable outside the block that binds it."""
+    bound = set(outer)
+    for stmt in body:
+        for expr in [] if isinstance(stmt, Role) else expressions(stmt):
+            yield from ((stmt, variable) for variable in scalar.variables(expr) - bound)
+        indices = [stmt.var] if isinstance(stmt, For) else getattr(stmt, "axes", ())
+        for arm in _BODIES:
+            yield from unbound(getattr(stmt, arm, ()), [*bound, *indices])
+        if isinstance(stmt, Let):
+            bound.add(stmt.var)
 
 
 def map_operands(

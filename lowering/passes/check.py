@@ -1,5 +1,9 @@
 """Finds the mistakes that a program holds whatever its schedule: shapes, types and regions."""
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
@@ -8,14 +12,18 @@ from torch_tilescale.lowering.ir.nodes import (
     Body,
     Copy,
     Fill,
+    For,
     Gemm,
+    If,
     Parallel,
     Program,
     Region,
     Scan,
     Stmt,
     Store,
+    While,
 )
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
 from torch_tilescale.lowering.machine import WGMMA_DEPTH, WGMMA_ROWS
 
@@ -29,50 +37,86 @@ def check(program: Program) -> Program:
                 f"The grid's extent `{show_expr(extent)}` must follow from the tensors' sizes.",
                 program.where,
             )
-    _check_body(program, Bounds(program), program.body, in_parallel=False)
+    given = [*program.sizes, *filter(scalar.is_expr, program.params), *program.block_axes]
+    for stmt, variable in walk.unbound(program.body, [*given, program.thread]):
+        raise ProgramError(
+            f"`{variable.name}` has no value here.",
+            stmt.where,
+            details="An index or a value ends with its block, and a T.dynamic must be a size or a "
+            "stride of one of the kernel's tensors.",
+        )
+    _check_body(program, Bounds(program), program.body, False, {})
     return program
 
 
-def _check_body(program: Program, bounds: Bounds, body: Body, in_parallel: bool) -> None:
+def _check_body(
+    program: Program, bounds: Bounds, body: Body, in_parallel: bool, taken: Mapping[Var, range]
+) -> None:
+    """`taken` gives the values that loop indices are sure to have at each of these statements."""
     for stmt in body:
         if in_parallel and isinstance(stmt, TILE_OPERATIONS):
             raise ProgramError("A T.Parallel loop can hold only scalar statements.", stmt.where)
-        _check_regions(program, bounds, stmt, in_parallel)
+        elements = _elements(program, stmt)
+        certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
+        for region in walk.regions(stmt) + elements:
+            _check_inside(bounds, stmt, region, certain)
+            allowed = in_parallel if region in elements else region.is_whole
+            if region.buffer.space == "fragment" and not allowed:
+                raise ProgramError(
+                    f"{region.buffer.name} is spread over the threads, so it is used either whole "
+                    "or by element inside T.Parallel.",
+                    stmt.where,
+                )
         if isinstance(stmt, (Copy, Scan)):
             _check_copy(stmt)
         elif isinstance(stmt, Gemm):
             _check_gemm(stmt)
         elif isinstance(stmt, Store) and stmt.atomic:
             _check_atomic(stmt)
-        _check_body(program, bounds, walk.children(stmt), in_parallel or isinstance(stmt, Parallel))
+        parallel = in_parallel or isinstance(stmt, Parallel)
+        _check_body(program, bounds, walk.children(stmt), parallel, _taken_inside(stmt, taken))
 
 
-def _check_regions(program: Program, bounds: Bounds, stmt: Stmt, in_parallel: bool) -> None:
-    tiles = [value for value in vars(stmt).values() if isinstance(value, Region)]
-    elements = [
-        Region(program.buffers[load.source.name], tuple(load.indices), (1,) * len(load.indices))
-        for expr in walk.expressions(stmt)
-        for load in scalar.loads(expr)
-    ]
+def _taken_inside(stmt: Stmt, taken: Mapping[Var, range]) -> Mapping[Var, range]:
+    if isinstance(stmt, Parallel):
+        return {**taken, **dict(zip(stmt.axes, map(range, stmt.extents), strict=True))}
+    if isinstance(stmt, For):
+        start, stop, step = map(scalar.as_int, (stmt.start, stmt.stop, stmt.step))
+        if start is not None and stop is not None and step is not None:
+            return {**taken, stmt.var: range(start, stop, step)}
+    return {} if isinstance(stmt, (For, While, If)) else taken
+
+
+def _has_condition(expr: Expr) -> bool:
+    return any(
+        isinstance(node, (tirx.And, tirx.Or))
+        or (isinstance(node, tvm.ir.Call) and node.op.name.endswith("if_then_else"))
+        for node in scalar.nodes(expr)
+    )
+
+
+def _elements(program: Program, stmt: Stmt) -> list[Region]:
+    found = [(program.buffers[x.source.name], tuple(x.indices)) for x in walk.own_loads(stmt)]
     if isinstance(stmt, Store):
-        elements.append(Region(stmt.buffer, stmt.indices, (1,) * len(stmt.indices)))
-    for region in tiles + elements:
-        buffer = region.buffer
-        if buffer.space == "global":
-            continue
-        for start, extent, size in zip(region.origin, region.extents, buffer.extents, strict=True):
-            low, high = bounds.range(start)
-            if high < 0 or low + extent > size or extent > size:
-                raise ProgramError(
-                    f"{show_value(region)} lies outside {buffer.name}, whose shape is "
-                    f"{buffer.extents}.",
-                    stmt.where,
-                )
-        by_element = region in elements
-        if buffer.space == "fragment" and not (in_parallel if by_element else region.is_whole):
+        found.append((stmt.buffer, stmt.indices))
+    return [Region(buffer, indices, (1,) * len(indices)) for buffer, indices in found]
+
+
+def _check_inside(bounds: Bounds, stmt: Stmt, region: Region, taken: Mapping[Var, range]) -> None:
+    """Nothing checks an on-chip buffer at run time, so refuse what is sure to leave one."""
+    buffer = region.buffer
+    if buffer.space == "global" or not all(taken.values()):
+        return
+    # Every loop at its first value, then every loop at its last.
+    ends = {variable: np.array([values[0], values[-1]]) for variable, values in taken.items()}
+    for start, extent, size in zip(region.origin, region.extents, buffer.extents, strict=True):
+        reaches_up, reaches_down = bounds.range(start)
+        if (reached := scalar.tabulate(start, ends)) is not None:
+            reaches_up, reaches_down = np.max(reached), np.min(reached)
+        if reaches_down < 0 or reaches_up + extent > size or extent > size:
             raise ProgramError(
-                f"{buffer.name} is spread over the threads, so it is used either whole or by "
-                "element inside T.Parallel.",
+                f"{show_value(region)} reaches outside {buffer.name}, whose shape is "
+                f"{buffer.extents}.",
                 stmt.where,
             )
 
@@ -88,6 +132,8 @@ def _check_copy(stmt: Copy | Scan) -> None:
     spaces = {src.buffer.space, dst.buffer.space}
     if "local" in spaces and ("fragment" in spaces or isinstance(stmt, Scan)):
         raise ProgramError("A thread's local array cannot stand for a block's tile.", stmt.where)
+    if isinstance(stmt, Scan) and dst.buffer.dtype == "bool":
+        raise ProgramError(f"A scan gives numbers, and {dst.buffer.name} is bool.", stmt.where)
 
 
 def _check_atomic(stmt: Store) -> None:

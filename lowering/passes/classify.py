@@ -79,9 +79,8 @@ class _Classifier:
             "tma": self._against_tma(copy, loops),
             "cp_async": self._against_cp_async(copy),
         }
-        for engine in (
-            [copy.prefer] if copy.prefer else _BEST_FIRST[_BEST_FIRST.index(copy.engine) :]
-        ):
+        allowed = _BEST_FIRST[_BEST_FIRST.index(copy.engine) :]
+        for engine in [copy.prefer] if copy.prefer else allowed:
             obstacle = next(obstacles.get(engine, iter(())), None)
             if obstacle is None:
                 return engine
@@ -129,7 +128,7 @@ class _Classifier:
             yield "it does not start from a shared tile or a fragment"
         yield from self._against_vectors(copy.dst)
         if (scalar.as_int(dst.shape[-1]) or 0) * dst.element_bytes % ALIGNMENT:
-            yield f"TMA would store past the ends of {dst.name}'s rows, up to a multiple of 16 bytes"
+            yield f"TMA would store past the ends of {dst.name}'s rows, to a multiple of 16 bytes"
         if any(self._bounds.range(start)[0] < 0 for start in copy.dst.origin):
             yield "its origin may be negative"
         # A TMA store is not ordered with any other access to the tensor, nor with itself.
@@ -145,13 +144,10 @@ class _Classifier:
         """Whether each iteration's region lies past the one before."""
         if not isinstance(loop, For) or walk.loaded(region.origin):
             return False
+        fixed = {*self._program.sizes, *self._program.block_axes}
         for start, extent in zip(region.origin, region.extents, strict=True):
             step = scalar.substitute(start, {loop.var: loop.var + loop.step}) - start
-            if scalar.variables(start) - self._fixed() == {loop.var} and self._bounds.proves(
-                step >= extent
-            ):
+            only_this_loop = scalar.variables(start) - fixed == {loop.var}
+            if only_this_loop and self._bounds.proves(step >= extent):
                 return True
         return False
-
-    def _fixed(self) -> set[scalar.Var]:
-        return {*self._program.sizes, *self._program.block_axes}

@@ -55,14 +55,13 @@ def layouts_for(
 def fragment_accesses(
     program: Program, loop: Parallel
 ) -> Iterator[tuple[Buffer, Sequence[Expr], Stmt, bool]]:
-    """Each fragment element that the loop uses: buffer, indices, statement, and if it is written."""
+    """Each fragment element that the loop uses: buffer, indices, statement, if it is written."""
     for stmt in walk.walk(loop.body):
         if isinstance(stmt, Store) and stmt.buffer.space == "fragment":
             yield stmt.buffer, stmt.indices, stmt, True
-        for expr in walk.expressions(stmt):
-            for load in scalar.loads(expr):
-                if (buffer := program.buffers[load.source.name]).space == "fragment":
-                    yield buffer, list(load.indices), stmt, False
+        for load in walk.own_loads(stmt):
+            if (buffer := program.buffers[load.source.name]).space == "fragment":
+                yield buffer, list(load.indices), stmt, False
 
 
 def _loop_dims(loop: Parallel, buffer: Buffer, indices: Sequence[Expr]) -> list[int | None] | None:
@@ -85,7 +84,8 @@ class _Inference:
         self._origins: dict[str, Location | None] = {}
 
     def solve(self) -> dict[str, FragmentLayout]:
-        for gemm in (s for s in self._statements if isinstance(s, Gemm)):
+        gemms = [stmt for stmt in self._statements if isinstance(stmt, Gemm)]
+        for gemm in sorted(gemms, key=lambda gemm: gemm.split is None):  # Policies go first.
             self._anchor(gemm)
         touched = (
             self._program.buffers[name] for name in sorted(walk.touches(tuple(self._statements)))
@@ -104,6 +104,7 @@ class _Inference:
         self._propagate()
         for loop in self._loops:
             self._check(loop)
+            self._check_repeats(loop)
         return self._layouts
 
     def _fix(self, key: str, layout: FragmentLayout, where: Location | None) -> None:
@@ -118,7 +119,12 @@ class _Inference:
 
     def _anchor(self, gemm: Gemm) -> None:
         m, n, k = gemm.mnk
-        groups = self._threads // WARPGROUP
+        groups, spare = divmod(self._threads, WARPGROUP)
+        if spare:
+            raise LayoutError(
+                f"T.gemm needs a multiple of {WARPGROUP} threads, and has {self._threads}.",
+                gemm.where,
+            )
         b = gemm.b.buffer.shared_layout
         column_step = 8 if gemm.transpose_b else b.slab_columns
         splits = [
@@ -175,7 +181,7 @@ class _Inference:
                 self._fix(buffer.name, self._layouts[loop.key].project(dims), loop.where)
 
     def _check(self, loop: Parallel) -> None:
-        """Try every thread: it must hold what it uses, and every copy of a result must be written."""
+        """Try every thread: it must hold what it uses, and write each copy of a result."""
         layout = self._layouts[loop.key]
         threads = np.arange(self._threads)[:, None]
         points, runs = _table(layout, threads)
@@ -194,6 +200,7 @@ class _Inference:
                 scalar.tabulate(index, dict(zip(loop.axes, points, strict=True)))
                 for index in indices
             ]
+            problem: str | None
             if any(index is None for index in wanted):
                 problem = "its indices must be plain arithmetic on the loop's own"
             else:
@@ -205,6 +212,24 @@ class _Inference:
                     self._origins[buffer.name],
                     stmt.where,
                     details=f"Copy {buffer.name} to a shared tile, which every thread can index.",
+                )
+
+    def _check_repeats(self, loop: Parallel) -> None:
+        """To keep a fragment's copies alike, several threads run each iteration, not in step."""
+        program, written = self._program, walk.writes(loop.body)
+        repeated = np.any(self._layouts[loop.key].copy_number(np.arange(self._threads)))
+        if not repeated or all(program.buffers[name].space != "fragment" for name in written):
+            return
+        loaded = walk.loaded(x for stmt in walk.walk(loop.body) for x in walk.expressions(stmt))
+        outside = walk.transform(program.body, lambda s: [] if isinstance(s, Parallel) else [s])
+        for name in sorted(written & loaded):
+            space = program.buffers[name].space
+            if space in ("global", "shared") or (space == "local" and name in walk.reads(outside)):
+                raise LayoutError(
+                    "Several threads run each iteration of this loop, since it writes a fragment "
+                    f"that they all hold, so it cannot also update {name}.",
+                    loop.where,
+                    details=f"Update {name} in a T.Parallel loop of its own.",
                 )
 
 

@@ -6,14 +6,17 @@ go to different roles, and a barrier can stand between them.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from torch_tilescale.lowering.errors import Location, ProgramError, ScheduleError
 from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import (
     Body,
     Buffer,
     Copy,
+    Fill,
     For,
     Gemm,
     Group,
@@ -26,11 +29,14 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
     While,
 )
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.ir.show import show_value
 from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
 from torch_tilescale.lowering.schedule.model import WSScope
 from torch_tilescale.lowering.schedule.outline import Space
+
+_S = TypeVar("_S", bound=Stmt)
 
 
 class GivenId(str):
@@ -41,12 +47,13 @@ def split_operations(program: Program) -> Program:
     splitter = _Splitter(program)
     body = splitter.split(walk.transform(program.body, splitter.through_shared))
     result = replace(program, body=body, buffers=splitter.buffers)
-    return replace(result, body=_seal_divergence(Variation(result), body))
+    return replace(result, body=_seal_divergence(Variation(result), program.thread, body))
 
 
 class _Splitter:
     def __init__(self, program: Program) -> None:
         self.buffers = dict(program.buffers)
+        self._bounds, self._thread = Bounds(program), program.thread
         places: dict[str, Location | None] = {WSScope.ROOT: program.where}
         for stmt in walk.walk(program.body):
             if stmt.id in places:
@@ -57,10 +64,11 @@ class _Splitter:
                 places[stmt.id] = stmt.where
         self._ids = Names(places)
 
-    def _temporary(self, hint: str, like: Region | None, space: Space, stmt: Stmt) -> Buffer:
-        shape = tuple(map(scalar.const, like.extents if like else (1,)))
+    def _temporary(
+        self, hint: str, extents: tuple[int, ...], dtype: str, space: Space, stmt: Stmt
+    ) -> Buffer:
         name = f"{hint}.{space}{len(self.buffers)}"
-        dtype = like.buffer.dtype if like else "bool"
+        shape = tuple(map(scalar.const, extents))
         self.buffers[name] = Buffer(name, dtype, shape, space, where=stmt.where)
         return self.buffers[name]
 
@@ -68,23 +76,63 @@ class _Splitter:
         """Send what must cross between threads through a shared tile, as one operation."""
         steps: list[Stmt] = []
 
-        def staged(region: Region, like: Region) -> Region:
-            tile = self._temporary(region.buffer.name, like, "shared", stmt).whole()
-            steps.append(Copy(region, tile, where=stmt.where))
+        def staged(region: Region, extents: tuple[int, ...], dtype: str) -> Region:
+            space: Space = "local" if region.buffer.space == "local" else "shared"
+            tile = self._temporary(region.buffer.name, extents, dtype, space, stmt).whole()
+            steps.append(Copy(region, tile, engine="sync", where=stmt.where))
             return tile
 
         if isinstance(stmt, Gemm):
-            a_in_registers = stmt.a.buffer.space == "fragment"
-            a = staged(stmt.a, stmt.a) if a_in_registers and stmt.transpose_a else stmt.a
-            b = staged(stmt.b, stmt.b) if stmt.b.buffer.space == "fragment" else stmt.b
+            a, b = stmt.a, stmt.b
+            if a.buffer.space == "fragment" and stmt.transpose_a:
+                a = staged(a, a.extents, a.buffer.dtype)
+            if b.buffer.space == "fragment":
+                b = staged(b, b.extents, b.buffer.dtype)
             steps.append(replace(stmt, a=a, b=b, id=None))
         elif isinstance(stmt, Scan):
-            tile = staged(stmt.src, Region(stmt.dst.buffer, stmt.src.origin, stmt.src.extents))
-            steps += [
-                replace(stmt, src=tile, dst=tile, id=None),
-                Copy(tile, stmt.dst, where=stmt.where),
-            ]
+            tile = staged(stmt.src, stmt.src.shape or (1,), stmt.dst.buffer.dtype)
+            if stmt.dim is not None:
+                steps.append(replace(stmt, src=tile, dst=tile, id=None))
+            steps.append(Copy(tile, stmt.dst, engine="sync", where=stmt.where))
+        elif isinstance(stmt, Copy) and self._may_overlap(stmt.src, stmt.dst):
+            tile = staged(stmt.src, stmt.src.shape, stmt.src.buffer.dtype)
+            steps.append(replace(stmt, src=tile, engine="sync", id=None))
         yield Group(tuple(steps), id=stmt.id, where=stmt.where) if len(steps) > 1 else stmt
+
+    def _may_overlap(self, a: Region, b: Region) -> bool:
+        if a.buffer is not b.buffer or a.size == 1 or a.buffer.space == "fragment":
+            return False
+        return not any(
+            self._bounds.proves(a_start + a_extent <= b_start)
+            or self._bounds.proves(b_start + b_extent <= a_start)
+            for a_start, a_extent, b_start, b_extent in zip(
+                a.origin, a.extents, b.origin, b.extents, strict=True
+            )
+        )
+
+    def _read_first(self, stmt: _S) -> tuple[Body, _S]:
+        """Work out beforehand each operand that the statement itself could change."""
+        written, stores = walk.writes([stmt]), []
+
+        def held(expr: Expr) -> Expr:
+            if not walk.loaded([expr]) & written:
+                return expr
+            value = self._temporary("held", (1,), scalar.dtype_of(expr), "local", stmt)
+            stores.append(Store(value, (scalar.const(0),), expr, where=stmt.where))
+            return value.load(0)
+
+        changed = walk.map_operands(stmt, held)
+        return tuple(stores), changed
+
+    def _may_race_with_itself(self, stmt: Stmt) -> bool:
+        """Whether one thread could write what another has yet to read, as in `X[0] += 1`."""
+        if not isinstance(stmt, Store):
+            return isinstance(stmt, (Fill, Copy))
+        own = [x for x in walk.own_loads(stmt) if x.source.name == stmt.buffer.name]
+        elementwise = any(self._thread.same_as(index) for index in stmt.indices) and all(
+            show_value(tuple(load.indices)) == show_value(stmt.indices) for load in own
+        )
+        return stmt.buffer.space != "local" and not elementwise
 
     def split(self, body: Body) -> Body:
         return tuple(operation for stmt in body for operation in self._split(stmt))
@@ -95,16 +143,25 @@ class _Splitter:
             if only.id is None and (not isinstance(only, If) or only.otherwise):
                 stmt = replace(only, id=stmt.id)
         if isinstance(stmt, If) and not stmt.otherwise and stmt.id is None:
-            condition = stmt.condition
-            if walk.loaded([condition]) & walk.writes(stmt.body) and len(stmt.body) > 1:
-                held = self._temporary("condition", None, "local", stmt)
-                yield from self._split(Store(held, (scalar.const(0),), condition, where=stmt.where))
-                condition = held.load(0)
-            for operation in self.split(stmt.body):
-                yield If(condition, (operation,), where=stmt.where)
+            yield from self._guard_each(stmt)
             return
+        if isinstance(stmt, For):
+            limits, stmt = self._read_first(stmt)
+            yield from self.split(limits)
         stmt = replace(stmt, id=stmt.id or GivenId(self._ids.fresh(_describe(stmt))))
+        if self._may_race_with_itself(stmt):
+            operands, rest = self._read_first(stmt)
+            if operands:
+                stmt = Group((*operands, replace(rest, id=None)), id=stmt.id, where=stmt.where)
         yield stmt if isinstance(stmt, Parallel) else walk.map_bodies(stmt, self.split)
+
+    def _guard_each(self, branch: If) -> Iterator[Stmt]:
+        operations = self.split(branch.body)
+        if walk.loaded([branch.condition]) & walk.writes(operations[:-1]):
+            condition, branch = self._read_first(branch)
+            yield from self.split(condition)
+        for operation in operations:
+            yield If(branch.condition, (operation,), where=branch.where)
 
 
 def _describe(stmt: Stmt) -> str:
@@ -118,14 +175,14 @@ def _describe(stmt: Stmt) -> str:
     return f"{type(stmt).__name__.lower() if simple else 'compute'}_{written}"
 
 
-def _seal_divergence(variation: Variation, body: Body) -> Body:
+def _seal_divergence(variation: Variation, thread: Var, body: Body) -> Body:
     """Wrap each statement through which threads may take different paths."""
 
     def sealed(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Parallel):
             return stmt
         if THREAD not in variation.of(walk.expressions(stmt)):
-            return walk.map_bodies(stmt, lambda inner: _seal_divergence(variation, inner))
+            return walk.map_bodies(stmt, lambda inner: _seal_divergence(variation, thread, inner))
         if _is_collective(stmt):
             raise ProgramError(
                 "The threads do this together, so its operands cannot differ between them.",
@@ -133,7 +190,7 @@ def _seal_divergence(variation: Variation, body: Body) -> Body:
             )
         if not isinstance(stmt, (If, For, While)):
             return stmt
-        _check_private_work(stmt)
+        _check_private_work(stmt, _picks_one_thread(variation, thread, stmt))
         name = walk.unguard(stmt)[1].id
         inner = walk.transform((stmt,), lambda s: [replace(s, id=None)])
         return Group(inner, divergent=True, id=name, where=stmt.where)
@@ -142,7 +199,7 @@ def _seal_divergence(variation: Variation, body: Body) -> Body:
 
 
 def _is_collective(stmt: Stmt) -> bool:
-    regions = [value for value in vars(stmt).values() if isinstance(value, Region)]
+    regions = walk.regions(stmt)
     by_one_thread = any(region.buffer.space == "local" for region in regions) or (
         isinstance(stmt, Copy)
         and all(r.size == 1 and r.buffer.space != "fragment" for r in regions)
@@ -150,7 +207,13 @@ def _is_collective(stmt: Stmt) -> bool:
     return isinstance(stmt, TILE_OPERATIONS) and not by_one_thread
 
 
-def _check_private_work(branch: Stmt) -> None:
+def _picks_one_thread(variation: Variation, thread: Var, stmt: Stmt) -> bool:
+    if not isinstance(stmt, If) or stmt.otherwise or not isinstance(stmt.condition, tirx.EQ):
+        return False
+    return thread.same_as(stmt.condition.a) and THREAD not in variation.of([stmt.condition.b])
+
+
+def _check_private_work(branch: Stmt, one_thread: bool) -> None:
     """No barrier can stand where only some threads pass, so they must not exchange data there."""
     stores: dict[str, set[str]] = {}
     for stmt in walk.walk(walk.children(branch)):
@@ -162,12 +225,8 @@ def _check_private_work(branch: Stmt) -> None:
             )
         if (region := walk.target(stmt)) and region.buffer.space == "shared":
             stores.setdefault(region.buffer.name, set()).add(show_value(region.origin))
-    for stmt in walk.walk(walk.children(branch)):
-        read = [
-            (load.source.name, tuple(load.indices))
-            for expr in walk.expressions(stmt)
-            for load in scalar.loads(expr)
-        ]
+    for stmt in () if one_thread else walk.walk(walk.children(branch)):
+        read = [(load.source.name, tuple(load.indices)) for load in walk.own_loads(stmt)]
         read += [(stmt.src.buffer.name, stmt.src.origin)] if isinstance(stmt, Copy) else []
         for name, indices in read:
             if stores.get(name, set()) - {show_value(indices)}:

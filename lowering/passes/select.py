@@ -98,12 +98,8 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         if not stmt.divergent:
             return body
         inner = [access for s in walk.walk(body) if isinstance(s, Block) for access in s.accesses]
-        return _block(
-            site,
-            stmt,
-            walk.transform(body, lambda s: s.body if isinstance(s, Block) else [s]),
-            inner,
-        )
+        merged = walk.transform(body, lambda s: s.body if isinstance(s, Block) else [s])
+        return _block(site, stmt, merged, inner)
     if isinstance(stmt, (Let, If, For, While)):
         return _lower_control(site, stmt)
     accesses = _accesses(site, walk.reads([stmt]), walk.writes([stmt]))
@@ -113,11 +109,7 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         operands = {region.buffer.name for region in (stmt.a, stmt.b, stmt.c)}
         accesses = [replace(a, by="wgmma") if a.buffer in operands else a for a in accesses]
         return _block(site, stmt, lower_gemm(site, stmt), accesses)
-    stores = [s for s in walk.walk([stmt]) if isinstance(s, Store)]
-    others = walk.loaded(e for s in walk.walk([stmt]) for e in walk.expressions(s))
-    only_added = (
-        {s.buffer.name for s in stores} - {s.buffer.name for s in stores if not s.atomic} - others
-    )
+    only_added = _only_added_to(stmt)
     accesses = [replace(a, by="apart") if a.buffer in only_added else a for a in accesses]
     if isinstance(stmt, Parallel):
         return _block(site, stmt, lower_parallel(site, stmt), accesses)
@@ -126,6 +118,15 @@ def _lower(site: Site, stmt: Stmt) -> Body:
     if isinstance(stmt, Scan):
         return _block(site, stmt, lower_scan(site, stmt), accesses)
     return _block(site, stmt, Scalars(site).statement(stmt), accesses)
+
+
+def _only_added_to(operation: Stmt) -> set[str]:
+    """The buffers that the operation touches by atomics alone."""
+    statements = list(walk.walk([operation]))
+    stores = [stmt for stmt in statements if isinstance(stmt, Store)]
+    loaded = walk.loaded(expr for stmt in statements for expr in walk.expressions(stmt))
+    assigned = {store.buffer.name for store in stores if not store.atomic}
+    return {store.buffer.name for store in stores} - assigned - loaded
 
 
 def _lower_control(site: Site, stmt: Let | If | For | While) -> Body:

@@ -1,4 +1,4 @@
-"""Work that each thread does on its own elements: scalar statements, parallel loops, fills, scans."""
+"""Work that threads do element by element: scalar statements, parallel loops, fills, scans."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -92,12 +92,10 @@ def for_each_run(
         site.bounds.simplify(i < n) for i, n in zip(indices, layout.shape, strict=True)
     )
     inner = when(exists, body(index * width, indices))
-    kind = "unroll" if in_registers or count <= _MAX_UNROLL else "serial"
-    return (
-        (For(index, scalar.const(0), scalar.const(count), inner, kind=kind),)
-        if count > 1
-        else inner
-    )  # type: ignore[arg-type]
+    if count == 1:
+        return inner
+    loop = For(index, scalar.const(0), scalar.const(count), inner)
+    return (replace(loop, kind="unroll") if in_registers or count <= _MAX_UNROLL else loop,)
 
 
 def is_first_copy(site: Site, layout: FragmentLayout) -> Expr:
@@ -111,15 +109,19 @@ def one_thread_each(shape: Sequence[int]) -> FragmentLayout:
 
 def lower_parallel(site: Site, loop: Parallel) -> Body:
     layout = site.layouts[loop.key]
-    spaces = {site.program.buffers[name].space for name in walk.touches(loop.body)}
+    buffers, first_copy = site.program.buffers, is_first_copy(site, layout)
+    uses_fragments = any(buffers[name].space == "fragment" for name in walk.touches(loop.body))
+    # Only a fragment has copies in several threads, which must all run the iteration.
+    by_all = any(buffers[name].space == "fragment" for name in walk.writes(loop.body))
 
     def iteration(register: Expr, indices: list[Expr]) -> Body:
         first = dict(zip(loop.axes, map(scalar.lift, layout.element(0, register)), strict=True))
         bound = zip(loop.axes, indices, loop.extents, strict=True)
         lets = [Let(axis, index, (0, extent - 1)) for axis, index, extent in bound]
-        return (*lets, *Scalars(site, first, is_first_copy(site, layout)).body(loop.body))
+        return (*lets, *Scalars(site, first, first_copy if by_all else True).body(loop.body))
 
-    return for_each_run(site, layout, 1, iteration, in_registers="fragment" in spaces)
+    body = for_each_run(site, layout, 1, iteration, in_registers=uses_fragments)
+    return body if by_all else when(first_copy, body)
 
 
 def lower_fill(site: Site, fill: Fill) -> Body:
@@ -138,10 +140,9 @@ def lower_fill(site: Site, fill: Fill) -> Body:
 
 def lower_scan(site: Site, scan: Scan) -> Body:
     """In place on a shared tile: each thread walks whole lines."""
-    tile, length = scan.dst.buffer, scan.dst.extents[scan.dim]
-    lines = replace(
-        scan.dst, extents=tuple(1 if d == scan.dim else n for d, n in enumerate(scan.dst.extents))
-    )
+    assert scan.dim is not None, "a scan of single elements has become a copy"
+    tile, dim, length = scan.dst.buffer, scan.dim, scan.dst.extents[scan.dim]
+    lines = replace(scan.dst, extents=(*tile.extents[:dim], 1, *tile.extents[dim + 1 :]))
     layout = coalesced(lines.shape or (1,), site.threads, 1)
     running = registers(
         f"{tile.name}.running", dtype="float32" if tile.dtype in HALF_FLOATS else tile.dtype
@@ -152,7 +153,7 @@ def lower_scan(site: Site, scan: Scan) -> Body:
     def line(_: Expr, indices: list[Expr]) -> Body:
         def place(position: Expr | int) -> Expr:
             element = lines.element(indices)
-            element[scan.dim] = scalar.lift(length - 1 - position if scan.reverse else position)
+            element[dim] = scalar.lift(length - 1 - position if scan.reverse else position)
             return site.offset(tile, element)
 
         def value(position: Expr | int) -> Expr:

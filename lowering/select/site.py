@@ -1,6 +1,7 @@
 """Where an operation runs: its threads, its layouts, and the addresses of its buffers."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -81,15 +82,7 @@ class Site:
         """An element's place in `flat(buffer)`, for all but fragments."""
         simplify = self.bounds.simplify
         if buffer.space == "global":
-            terms = list(zip(map(simplify, indices), buffer.strides, strict=True))
-            last = sum(
-                self.bounds.range(n)[1] * self.bounds.range(s)[1]
-                for n, s in zip(buffer.shape, buffer.strides, strict=True)
-            )
-            kind = "int32" if last <= INT32_MAX else "int64"
-            return sum(
-                scalar.cast(index, kind) * scalar.cast(stride, kind) for index, stride in terms
-            )
+            return self._global_offset(buffer, [simplify(index) for index in indices])
         if buffer.space == "local":
             return simplify(
                 sum(index * math.prod(buffer.extents[d + 1 :]) for d, index in enumerate(indices))
@@ -102,6 +95,14 @@ class Site:
         row_start = simplify(layout.plain_offset(indices) - in_slab)
         swizzled = simplify(in_slab) ^ simplify(layout.swizzle_mask(indices[-2]))
         return self.version_offset(buffer) + row_start + swizzled
+
+    def _global_offset(self, tensor: Buffer, indices: Sequence[Expr]) -> Expr:
+        sizes = [self.bounds.range(size)[1] for size in tensor.shape]
+        strides = [self.bounds.range(scalar.widen(stride))[1] for stride in tensor.strides]
+        terms = zip(indices, tensor.strides, strict=True)
+        if max(sum(map(operator.mul, sizes, strides)), *strides) <= INT32_MAX:
+            return sum(index * stride for index, stride in terms)
+        return sum(scalar.cast(index, "int64") * scalar.widen(stride) for index, stride in terms)
 
     def inside(self, buffer: Buffer, indices: Sequence[Expr], width: int = 1) -> Expr:
         """Whether `width` elements along a row lie in a tensor. On-chip buffers are unchecked."""

@@ -55,9 +55,9 @@ class _Instruction:
         )
         outputs = ", ".join(f"TS_ACC4(d,{i})" for i in range(0, count, 4))
         twin = ", ".join(map(str, [self.columns, CUDA_TYPES[self.dtype], *flags]))
+        a_type = "const uint*" if from_registers else "uint64_t"
         lines = [
-            f"TS_DEVICE void {self.name}(float* d, {'const uint*' if from_registers else 'uint64_t'} a, "
-            "uint64_t b, int accumulate) {",
+            f"TS_DEVICE void {self.name}(float* d, {a_type} a, uint64_t b, int accumulate) {{",
             "#ifdef TS_EMULATOR",
             f"  ts::wgmma_{'rs' if from_registers else 'ss'}<{twin}>(d, a, b, accumulate);",
             "#else",
@@ -112,18 +112,27 @@ class _SharedOperand:
         return value_of("advance", self.setup.var, size, dtype="uint64")
 
 
+def _instruction_columns(gemm: Gemm, width: int) -> int:
+    """The widest instruction that covers a warpgroup's columns in equal pieces."""
+    if width <= WGMMA_MAX_COLUMNS:
+        return width
+    step = 8 if gemm.transpose_b else gemm.b.buffer.shared_layout.slab_columns
+    if width % step:
+        raise LayoutError(
+            f"A warpgroup has {width} columns of this product, and over {WGMMA_MAX_COLUMNS} they "
+            f"must be a multiple of {step}.",
+            gemm.where,
+        )
+    return max(n for n in range(step, WGMMA_MAX_COLUMNS + 1, step) if width % n == 0)
+
+
 def lower_gemm(site: Site, gemm: Gemm) -> Body:
     m, n, k = gemm.mnk
     split = warpgroup_split(site.layouts[gemm.c.buffer.name].squeezed())
     assert split, "a gemm fixes the layout of its result"
     down, across = split
     height, width = m // down, n // across
-    step = 8 if gemm.transpose_b else gemm.b.buffer.shared_layout.slab_columns
-    columns = (
-        max(c for c in range(step, WGMMA_MAX_COLUMNS + 1, step) if width % c == 0)
-        if width > WGMMA_MAX_COLUMNS
-        else width
-    )
+    columns = _instruction_columns(gemm, width)
     result = site.flat(gemm.c.buffer)
     a_registers = site.flat(gemm.a.buffer) if gemm.a.buffer.space == "fragment" else None
     a = None if a_registers else _SharedOperand(site, gemm, gemm.a, gemm.transpose_a)

@@ -17,6 +17,9 @@ Index = int | Value
 
 
 def _hints(given: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
+    """Names for a block's indices: the user's, if there is one for each."""
+    if len(given) > 1 and len(given) != len(defaults):
+        raise mistake(f"This names {len(given)} indices, and there are {len(defaults)}.")
     return given if len(given) == len(defaults) else defaults
 
 
@@ -43,6 +46,8 @@ class Kernel:
 
     def __enter__(self) -> Any:
         builder = current()
+        if builder.frames and not builder.launch:
+            raise mistake("T.Kernel cannot stand inside a loop, a branch or a T.ws_op.")
         if builder.launch:
             raise mistake("A program holds one T.Kernel, and this is its second.")
         hints = _hints(self.hints, ("bx", "by", "bz")[: len(self._grid)])
@@ -92,10 +97,11 @@ class _Range(Loop):
         if stages is not None and not (type(stages) is int and 0 <= stages <= MAX_DEPTH):
             raise mistake(f"num_stages is {stages!r}; it must be from 0 to {MAX_DEPTH}.")
         index = builder.variable(_hints(hints, ["i"])[0])
+        limits = to_index(start), to_index(stop)
+        builder.reads.use(limits, where)
         with builder.block("loop") as frame:
             yield Value(index)
-        limits = index, to_index(start), to_index(stop)
-        loop = nodes.For(*limits, tuple(frame.body), scalar.const(step), self.kind, stages)
+        loop = nodes.For(index, *limits, tuple(frame.body), scalar.const(step), self.kind, stages)
         builder.emit(replace(loop, where=where), self.settings)
 
 

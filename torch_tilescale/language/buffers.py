@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,10 @@ MAX_TILE_ELEMENTS = 1 << 18
 
 
 def _dimensions(shape: Shape) -> tuple[int | Value, ...]:
-    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if not all(type(size) is int or isinstance(size, Value) for size in sizes):
+        raise mistake(f"{shape!r} is not a shape: each size must be an int.")
+    return sizes
 
 
 def dynamic(name: str, dtype: object = "int32") -> Any:
@@ -29,6 +32,8 @@ def dynamic(name: str, dtype: object = "int32") -> Any:
     if values.dtype(dtype) != "int32":
         raise mistake(f"A run-time size is an int32, and {name!r} asks for {dtype}.")
     sizes = tuple(Value(scalar.var(Names().fresh(part))) for part in name.replace(",", " ").split())
+    if not sizes:
+        raise mistake("A run-time size needs a name.")
     return sizes[0] if len(sizes) == 1 else sizes
 
 
@@ -49,9 +54,14 @@ def StridedTensor(shape: Shape, strides: Shape, dtype: object = "float32") -> An
     """The annotation of a tensor in global memory, with strides in elements."""
     sizes, steps = _dimensions(shape), _dimensions(strides)
     if len(sizes) != len(steps) or not sizes:
-        raise mistake(f"A tensor has {len(sizes)} sizes and {len(steps)} strides.")
+        raise mistake(
+            f"A tensor has {len(sizes)} sizes and {len(steps)} strides; it needs at least one "
+            "size, and a stride for each."
+        )
     if any(isinstance(n, int) and n < 0 for n in sizes + steps):
         raise mistake(f"A tensor has sizes {sizes} and strides {steps}; none may be negative.")
+    for size in sizes:
+        to_index(size)  # Refuses what an int32 cannot hold, while the line is known.
     return TensorType(sizes, steps, values.dtype(dtype))
 
 
@@ -59,9 +69,16 @@ class Element(Value):
     """`X[i, j]`: a value, and also the origin of a tile in a copy."""
 
     def __init__(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        super().__init__(buffer.load(*indices))
+        super().__init__(current().reads.read(buffer.load(*indices)))
         self.buffer = buffer
         self.indices = indices
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Region):
+    """`X[i, a:b]`. As in torch, its own dimensions are those that were `sliced`."""
+
+    sliced: tuple[int, ...]
 
 
 class Tile:
@@ -99,11 +116,17 @@ class Tile:
         if not any(isinstance(k, slice) for k in keys):
             return Element(self.buffer, tuple(map(to_index, keys)))
         origin, extents = zip(*map(self._span, keys, self.shape), strict=True)
-        return Region(self.buffer, origin, extents)
+        sliced = tuple(dim for dim, k in enumerate(keys) if isinstance(k, slice))
+        return Slice(self.buffer, origin, extents, sliced)
 
     def _span(self, key: Any, size: int | Value) -> tuple[Expr, int]:
         if not isinstance(key, slice):
             return to_index(key), 1
+        if isinstance(key.start, int) and key.start < 0 and key.stop is None:
+            raise mistake(
+                f"A negative index lies before the start of {self.name}; it does not count from "
+                "the end."
+            )
         start = to_index(0 if key.start is None else key.start)
         stop = to_index(size if key.stop is None else key.stop)
         extent = scalar.as_int(sym.Analyzer().simplify(stop - start))
@@ -117,6 +140,9 @@ class Tile:
             raise mistake("A slice cannot be assigned to.", "Use T.copy or T.fill.")
         current().emit(Store(self.buffer, element.indices, to_expr(value, self.dtype)))
 
+    def __iter__(self) -> Iterator[Any]:
+        raise mistake(f"Python cannot iterate over {self!r}.", "Loop over its indices.")
+
     def __repr__(self) -> str:
         return f"the {self._space} buffer {self.hint or ''}{self.shape}"
 
@@ -124,22 +150,30 @@ class Tile:
 class Variable(Value):
     """A scalar in each thread. Assigning to its name stores to it."""
 
-    def __init__(self, dtype: DType) -> None:
-        self.tile = Tile((1,), dtype, "local")
-        self.initial: Scalar | None = None
+    def __init__(self, dtype: DType, initial: "Scalar | None") -> None:
+        self.tile, self._initial = Tile((1,), dtype, "local"), initial
+
+    @property
+    def declared(self) -> bool:
+        return self.tile.hint is not None
+
+    def declare(self, name: str) -> None:
+        self.tile.hint = name
+        if self._initial is not None:
+            self.tile[0] = self._initial
 
     @property
     def expr(self) -> Expr:
-        self.initialize()
-        return self.tile.buffer.load(0)
-
-    def initialize(self) -> None:
-        initial, self.initial = self.initial, None
-        if initial is not None:
-            self.tile[0] = initial
+        if not self.declared:
+            raise mistake(
+                "The result of T.alloc_var must be assigned straight to a name.",
+                "For several values, use T.alloc_local.",
+            )
+        return self.tile[0].expr
 
 
 def _allocate(shape: Shape, dtype: object, space: Space) -> Tile:
+    current()
     sizes = _dimensions(shape)
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         raise mistake(f"A {space} buffer has shape {sizes}; it needs constant, positive sizes.")
@@ -165,6 +199,4 @@ def alloc_local(shape: Shape, dtype: object) -> Tile:
 
 def alloc_var(dtype: object, init: "Scalar | None" = None) -> Any:
     """A mutable scalar in each thread."""
-    variable = Variable(values.dtype(dtype))
-    variable.initial = init
-    return variable
+    return Variable(values.dtype(dtype), init)

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 
+from torch_tilescale.language.reads import Reads
 from torch_tilescale.lowering.errors import Location, ProgramError
-from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
@@ -35,6 +36,8 @@ def mistake(problem: str, details: str = "") -> ProgramError:
 def settle(annotations: Annotations, **keywords: object) -> dict[str, object]:
     """An operation's settings. The one rule: an annotation overrides the keyword of its name."""
     settings = {WSID: None, **keywords}
+    if not isinstance(annotations, Mapping | None):
+        raise mistake(f"annotations is {annotations!r}; it must be a dict, like {{T.WSID: 'id'}}.")
     for key, value in (annotations or {}).items():
         if key not in settings:
             raise mistake(f"This operation has no annotation {key!r}.", f"It takes {[*settings]}.")
@@ -52,6 +55,10 @@ class Frame:
     body: list[Stmt] = field(default_factory=list)
     closed: bool = False
 
+    @property
+    def repeats(self) -> bool:
+        return self.kind in ("loop", "parallel")
+
 
 @dataclass
 class Launch:
@@ -67,6 +74,7 @@ class Builder:
         self.names = Names()
         self.buffers: dict[str, Buffer] = {}
         self.frames: list[Frame] = []
+        self.reads = Reads()
         self.launch: Launch | None = None
         self.thread = scalar.var(self.names.fresh("thread_id"))
         self.schedule: WSSchedule | None = None
@@ -78,20 +86,31 @@ class Builder:
     def inside(self, kind: str) -> bool:
         return any(frame.kind == kind for frame in self.frames)
 
-    def emit(self, stmt: Stmt, settings: Mapping[str, object] | None = None) -> None:
+    def emit(
+        self, stmt: Stmt, settings: Mapping[str, object] | None = None, *, snapshot: bool = False
+    ) -> None:
+        """A `snapshot` stores to a buffer of its own, so it changes nothing that was read."""
         if not self.frames:
             raise mistake("This statement is outside `with T.Kernel(...)`.")
         op_id = (settings or {}).get(WSID)
         stmt = replace(stmt, where=stmt.where or here(), id=str(op_id) if op_id else stmt.id)
+        if not hasattr(stmt, "body"):  # A block's heading was checked before its body.
+            self.reads.use(walk.expressions(stmt), stmt.where)
+        if (region := walk.target(stmt)) and not snapshot:
+            self.reads.write(region.buffer.name, stmt.where)
         self.frames[-1].body.append(stmt)
 
     @contextlib.contextmanager
     def block(self, kind: str) -> Iterator[Frame]:
         frame = Frame(kind)
         self.frames.append(frame)
+        if frame.repeats:
+            self.reads.enter_loop()
         try:
             yield frame
         finally:
+            if frame.repeats:
+                self.reads.leave_loop()
             self.frames.remove(frame)
             frame.closed = kind != "group"
 

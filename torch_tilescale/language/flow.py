@@ -1,15 +1,16 @@
 """What a traced function's assignments, branches and loops mean. Its rewritten code calls this."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch_tilescale.language import blocks, maths
-from torch_tilescale.language.buffers import Tile, Variable
+from torch_tilescale.language.buffers import Slice, Tile, Variable
 from torch_tilescale.language.builder import Frame, current, here, mistake
-from torch_tilescale.language.values import Value, to_expr
-from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.nodes import If, Let, While
+from torch_tilescale.language.values import Value, common_dtype, to_expr
+from torch_tilescale.lowering.errors import ProgramError
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import If, Let, Store, While
 
 # Larger expressions are computed once instead of being repeated at each use.
 _MAX_INLINE_NODES = 48
@@ -17,9 +18,15 @@ _MAX_INLINE_NODES = 48
 
 @dataclass
 class _Binding:
+    """`frames` were open at the assignment, and `read_in` are those opened since that read it."""
+
     value: object
-    frame: Frame | None
-    read_in: set[Frame]
+    frames: tuple[Frame, ...]
+    read_in: set[Frame] = field(default_factory=set)
+
+    @property
+    def ended(self) -> bool:
+        return any(frame.closed for frame in self.frames)
 
 
 class Flow:
@@ -32,45 +39,51 @@ class Flow:
 
     def bind(self, name: str, value: Any) -> Any:
         old = self._bindings.get(name)
-        fresh = isinstance(value, Variable) and value.tile.hint is None
-        if old and isinstance(old.value, Variable) and not fresh:
+        if isinstance(value, Variable) and not value.declared:
+            value.declare(name)
+        elif old and isinstance(old.value, Variable) and not old.ended:
             old.value.tile[0] = value
             return old.value
-        if old and any(frame.kind == "loop" and not frame.closed for frame in old.read_in):
-            raise mistake(
-                f"`{name}` is read and then assigned in a loop, but a plain name cannot carry a "
-                "value to the next iteration.",
-                f"Declare it before the loop with `{name} = T.alloc_var(dtype, init)`.",
-            )
-        if fresh:
-            value.tile.hint = name
-            value.initialize()
         elif isinstance(value, Tile):
             value.hint = value.hint or name
-        elif isinstance(value, Value):
+        else:
             value = self.snapshot(name, value)
         return self.introduce(name, value)
 
     def unpack(self, values: Any, hints: Sequence[str]) -> Any:
         """Read every value of `a, b = ...` before any of the stores, as Python does."""
         values = tuple(values)
-        targets = [self._bindings.get(hint) for hint in hints]
-        if len(hints) == len(values) and not any(
-            t and isinstance(t.value, Variable) for t in targets
-        ):
-            return values
-        return tuple(self.snapshot("held", v) if isinstance(v, Value) else v for v in values)
+        names = hints if len(hints) == len(values) else ["held"] * len(values)
+        return tuple(map(self.snapshot, names, values))
 
     def introduce(self, name: str, value: Any) -> Any:
-        frames = self._builder.frames
-        self._bindings[name] = _Binding(value, frames[-1] if frames else None, set())
+        old, frames = self._bindings.get(name), self._builder.frames
+        if old and any(frame.repeats and not frame.closed for frame in old.read_in):
+            raise mistake(
+                f"`{name}` is read and then assigned in a loop, but a plain name cannot carry a "
+                "value to the next iteration.",
+                f"Declare it before the loop with `{name} = T.alloc_var(dtype, init)`.",
+            )
+        self._bindings[name] = _Binding(value, tuple(frames))
         return value
 
-    def snapshot(self, name: str, value: Value) -> Value:
-        """A value that later stores cannot change."""
+    def snapshot(self, name: str, value: Any) -> Any:
+        """The same value, in a form that later stores cannot change."""
+        if isinstance(value, Slice):
+            origin = tuple(self.snapshot(name, Value(start)).expr for start in value.origin)
+            return replace(value, origin=origin)
+        if type(value) is tuple:
+            return tuple(self.snapshot(name, item) for item in value)
+        if type(value) is list:  # Other names may share it.
+            value[:] = [self.snapshot(name, item) for item in value]
+        if not isinstance(value, Value) or (isinstance(value, Variable) and not value.declared):
+            return value
+        return self._held(name, value)
+
+    def _held(self, name: str, value: Value) -> Value:
         builder, expr = self._builder, value.expr
-        cheap = not scalar.loads(expr) and len(scalar.nodes(expr)) <= _MAX_INLINE_NODES
-        if cheap or not builder.frames:
+        small = len(scalar.nodes(expr)) <= _MAX_INLINE_NODES
+        if not builder.frames or (small and not builder.reads.changeable(expr)):
             return value
         if builder.inside("parallel"):
             variable = builder.variable(name, str(value.dtype))
@@ -78,22 +91,31 @@ class Flow:
             return Value(variable)
         tile = Tile((1,), value.dtype, "local")
         tile.hint = name
-        tile[0] = value
+        builder.emit(Store(tile.buffer, (scalar.const(0),), expr), snapshot=True)
         return Value(tile.buffer.load(0))
 
     def read(self, name: str, value: Any) -> Any:
-        binding = self._bindings.get(name)
-        if binding is None or binding.value is not value or isinstance(value, Variable):
-            return value
-        frame, frames = binding.frame, self._builder.frames
-        if frame and frame.closed and not isinstance(value, Tile):
+        binding, frames = self._bindings.get(name), self._builder.frames
+        if binding and binding.value is value:
+            if binding.ended:
+                raise mistake(
+                    f"`{name}` was assigned inside a run-time block, and ended with it.",
+                    "Declare it before the block: a buffer as it is, and a scalar with "
+                    f"`{name} = T.alloc_var(dtype)`.",
+                )
+            binding.read_in.update(frame for frame in frames if frame not in binding.frames)
+        return Value(value.expr) if isinstance(value, Variable) else value
+
+    def assignable(self, target: Any) -> Any:
+        """What `target[...] = ` or `target.name = ` is about to change."""
+        at_run_time = any(f.repeats or f.kind == "branch" for f in self._builder.frames)
+        if at_run_time and not isinstance(target, Tile):
             raise mistake(
-                f"`{name}` was assigned inside a run-time block, and ended with it.",
-                f"To keep it, declare it first with `{name} = T.alloc_var(dtype)`.",
+                f"This changes a Python {type(target).__name__} once, as the kernel is traced, "
+                "but it stands in a run-time loop or branch.",
+                "Keep run-time values in T.alloc_local or T.alloc_var.",
             )
-        if frame is None or frame in frames:
-            binding.read_in.update(frames[frames.index(frame) + 1 if frame else 0 :])
-        return value
+        return target
 
     def loop(self, iterable: object, hints: Sequence[str]) -> Iterator[Any]:
         if not isinstance(iterable, blocks.Loop):
@@ -115,50 +137,80 @@ class Flow:
         if not isinstance(condition, Value):
             yield bool(condition)
             return
-        where, sides = here(), []
+        where, test, sides = here(), to_expr(condition, "bool"), []
+        self._builder.reads.use([test], where)
         for side in (True, False):
             with self._builder.block("branch") as frame:
                 yield side
             sides.append(tuple(frame.body))
-        self._builder.emit(If(to_expr(condition, "bool"), *sides, where=where))
+        self._builder.emit(If(test, *sides, where=where))
 
     def repeat(self, test: Callable[[], object]) -> Iterator[None]:
-        where = here()
+        where, reads = here(), self._builder.reads
         with self._builder.block("loop") as frame:
-            condition = test()
-            if not isinstance(condition, Value) or not scalar.loads(condition.expr):
-                raise mistake(
-                    "Nothing can change this `while` loop's condition.",
-                    "Test a variable from T.alloc_var, or an element of a buffer.",
-                )
+            began, condition = reads.clock, to_expr(test(), "bool")
             if frame.body:
                 raise mistake("A `while` loop's condition cannot run statements.")
+            reads.use([condition], where)
             yield
-        self._builder.emit(While(to_expr(condition, "bool"), tuple(frame.body), where=where))
+        if not walk.loaded(reads.changeable(condition)) & reads.written_since(began):
+            raise ProgramError(
+                "Nothing in this `while` loop changes its condition.",
+                where,
+                details="Test a variable from T.alloc_var, or an element, that the loop writes.",
+            )
+        self._builder.emit(While(condition, tuple(frame.body), where=where))
 
     def leave(self, value: Any) -> Any:
         if any(f.kind not in ("kernel", "group") for f in self._builder.frames[self._depth :]):
             raise mistake("`return` cannot leave a run-time branch or loop.")
         return value
 
-    @staticmethod
-    def both(left: Any, right: Callable[[], Any]) -> Any:
+    def _perhaps(self, operand: Callable[[], Any]) -> Any:
+        """An operand that a run-time condition may skip. Its statements would run regardless."""
+        reads = self._builder.reads
+        clock, existing = reads.clock, set(self._builder.buffers)
+        value, buffers = operand(), self._builder.buffers
+        for name in sorted(reads.written_since(clock)):
+            if name in existing or buffers[name].space != "local":
+                raise mistake(
+                    f"This writes {name} in an operand that a run-time condition may skip.",
+                    "Use an `if` statement.",
+                )
+        return value
+
+    def both(self, left: Any, right: Callable[[], Any]) -> Any:
         if not isinstance(left, Value):
             return left and right()
-        return maths.cast(left, "bool") & maths.cast(right(), "bool")
+        other = self._perhaps(right)
+        if common_dtype(left, other) == "bool":
+            return left & other
+        return maths.if_then_else(left, other, left)
 
-    @staticmethod
-    def either(left: Any, right: Callable[[], Any]) -> Any:
+    def either(self, left: Any, right: Callable[[], Any]) -> Any:
         if not isinstance(left, Value):
             return left or right()
-        return maths.cast(left, "bool") | maths.cast(right(), "bool")
+        other = self._perhaps(right)
+        if common_dtype(left, other) == "bool":
+            return left | other
+        return maths.if_then_else(left, left, other)
 
     @staticmethod
     def negate(value: Any) -> Any:
         return ~maths.cast(value, "bool") if isinstance(value, Value) else not value
 
-    @staticmethod
-    def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    def choose(
+        self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
         if not isinstance(condition, Value):
             return if_true() if condition else if_false()
-        return maths.if_then_else(condition, if_true(), if_false())
+        return maths.if_then_else(condition, self._perhaps(if_true), self._perhaps(if_false))
+
+    def compare(
+        self, left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]
+    ) -> Any:
+        """`a < b < c`, which evaluates `b` once."""
+        (test, operand), *rest = links
+        right = operand()
+        result = test(left, right)
+        return self.both(result, lambda: self.compare(right, *rest)) if rest else result

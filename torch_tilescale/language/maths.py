@@ -39,6 +39,9 @@ def min(a: Scalar, b: Scalar) -> Any:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, for a positive `b`."""
+    if not isinstance(b, Value) and b <= 0:
+        raise mistake(f"T.ceildiv needs a positive divisor, and was given {b}.")
     return (a + (b - 1)) // b
 
 

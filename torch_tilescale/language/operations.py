@@ -3,7 +3,7 @@
 import enum
 from typing import Any, Literal, get_args
 
-from torch_tilescale.language.buffers import Element, Tile
+from torch_tilescale.language.buffers import Element, Slice, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.values import Scalar, to_expr
 from torch_tilescale.lowering.ir import scalar
@@ -30,7 +30,11 @@ def _region(operand: object, like: Region | None = None) -> Region:
             raise mistake(f"{operand.name} has run-time sizes, so give a slice or an origin.")
         return operand.buffer.whole()
     if not isinstance(operand, Element):
-        raise mistake(f"{operand!r} is not a buffer, a slice or an element.")
+        raise mistake(
+            f"{operand!r} is not a buffer, a slice or an element.",
+            "An element that is assigned to a name or passed to a macro is only its value; "
+            "pass a slice instead.",
+        )
     rank = len(operand.indices)
     extents = () if like is None else like.extents if len(like.extents) <= rank else like.shape
     if len(extents) > rank:
@@ -115,11 +119,15 @@ def _scan(operator: Literal["sum", "max"]) -> Any:
         annotations: Annotations = None,
     ) -> None:
         """An inclusive scan along `dim`, in place if there is no `dst`."""
-        source, result = _pair(src, src if dst is None else dst)
-        rank = len(source.extents)
-        if not -rank <= dim < rank:
-            raise mistake(f"dim is {dim}, and {source.buffer.name} has {rank} dimensions.")
-        current().emit(Scan(source, result, operator, dim % rank, reverse), settle(annotations))
+        dst = src if dst is None else dst
+        source, result = _pair(src, dst)
+        tile = result if isinstance(src, Element) else source
+        dims = tile.sliced if isinstance(tile, Slice) else range(len(tile.extents))
+        if type(dim) is not int or not -len(dims) <= dim < len(dims):
+            raise mistake(f"dim is {dim!r}, and this tile has {len(dims)} dimensions.")
+        before = sum(extent != 1 for extent in tile.extents[: dims[dim]])
+        along = None if tile.extents[dims[dim]] == 1 else before
+        current().emit(Scan(source, result, operator, along, bool(reverse)), settle(annotations))
 
     return scan
 

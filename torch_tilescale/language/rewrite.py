@@ -11,6 +11,7 @@ from torch_tilescale.language.flow import Flow
 from torch_tilescale.lowering.errors import Location, ProgramError
 
 _FLOW, _FLOW_TYPE, _SIDE = "_tile_flow", "_tile_flow_type", "_tile_side"
+_TRACED = "_tile_traced"
 
 
 def _call(method: str, *args: ast.expr) -> ast.expr:
@@ -48,7 +49,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
 
-    def _refuse(self, node: ast.stmt, what: str) -> ProgramError:
+    def _refuse(self, node: ast.stmt | ast.expr, what: str) -> ProgramError:
         where = Location(self._code.co_filename, node.lineno, self._code.co_name)
         return ProgramError(f"A tile program cannot use {what}.", where)
 
@@ -63,7 +64,27 @@ class _Rewriter(ast.NodeTransformer):
         return [stmt for new in results for stmt in (new if isinstance(new, list) else [new])]
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Nonlocal):
+                self.visit(inner)
         return node  # It is plain Python, or a macro that is rewritten on its own.
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
+        raise self._refuse(node, "`nonlocal`; return the value, or keep it in a buffer")
+
+    def visit_Global(self, node: ast.Global) -> ast.AST:
+        raise self._refuse(node, "`global`; return the value, or keep it in a buffer")
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.AST:
+        raise self._refuse(node, "`:=`; assign in a statement of its own")
+
+    def _visit_part(self, node: ast.Subscript | ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = _call("assignable", node.value)
+        return node
+
+    visit_Subscript = visit_Attribute = _visit_part
 
     def visit_Break(self, node: ast.Break) -> ast.AST:
         raise self._refuse(node, "`break`; put the rest of the loop under an `if`")
@@ -72,14 +93,14 @@ class _Rewriter(ast.NodeTransformer):
         raise self._refuse(node, "`continue`; put the rest of the loop under an `if`")
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        local = node.id in self._code.co_varnames + self._code.co_cellvars
+        local = node.id in self._code.co_varnames + self._code.co_cellvars + self._code.co_freevars
         if local and isinstance(node.ctx, ast.Load):
             return _call("read", ast.Constant(node.id), node)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         self.generic_visit(node)
-        if isinstance(node.targets[0], ast.Tuple):
+        if isinstance(node.targets[0], ast.Tuple | ast.List):
             node.value = _call("unpack", node.value, _hints(node.targets[0]))
         return [node, *(stmt for target in node.targets for stmt in _rebind("bind", target))]
 
@@ -141,11 +162,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        operands = [node.left, *node.comparators]
-        pairs: list[ast.expr] = [
-            ast.Compare(operands[i], [op], [operands[i + 1]]) for i, op in enumerate(node.ops)
-        ]
-        return functools.reduce(lambda left, right: _call("both", left, _later(right)), pairs)
+        if len(node.ops) == 1:
+            return node
+        left, right = ast.Name("left", ast.Load()), ast.Name("right", ast.Load())
+        links = []
+        for op, operand in zip(node.ops, node.comparators, strict=True):
+            test = ast.Lambda(_arguments("left", "right"), ast.Compare(left, [op], [right]))
+            links.append(ast.Tuple([test, _later(operand)], ast.Load()))
+        return _call("compare", node.left, *links)
 
 
 @functools.lru_cache(maxsize=256)
@@ -162,14 +186,18 @@ def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
     tree = ast.parse("if True:\n" * indented + "".join(lines))
     ast.increment_lineno(tree, first_line - 1 - indented)
     function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    start = ast.parse(f"{_FLOW} = {_FLOW_TYPE}()").body[0]
-    function.body = [ast.copy_location(start, function), *_Rewriter(code)._block(function.body)]
-    function.decorator_list = []
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    introductions = (f"{_FLOW}.introduce({name!r}, {name})" for name in parameters)
+    start = ast.parse("; ".join([f"{_FLOW} = {_FLOW_TYPE}()", *introductions]))
+    ast.increment_lineno(start, function.lineno - 1)
+    function.body = [*start.body, *_Rewriter(code)._block(function.body)]
+    # Under its own name, the function would hide a global of that name from its body.
+    function.name, function.decorator_list = _TRACED, []
     # An enclosing function makes the original's free variables free here too.
     enclosing = ast.parse(f"def enclosing({', '.join([_FLOW_TYPE, *code.co_freevars])}): pass")
     enclosing.body[0].body = [function]  # type: ignore[attr-defined]
     module = compile(ast.fix_missing_locations(enclosing), filename, "exec", dont_inherit=True)
-    return _inner_code(_inner_code(module, "enclosing"), code.co_name)
+    return _inner_code(_inner_code(module, "enclosing"), _TRACED).replace(co_name=code.co_name)
 
 
 def _inner_code(outer: types.CodeType, name: str) -> types.CodeType:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tilescale.language.buffers import TensorType, Tile
-from torch_tilescale.language.builder import Builder, tracing
+from torch_tilescale.language.builder import Builder, mistake, tracing
 from torch_tilescale.language.flow import Flow
 from torch_tilescale.language.rewrite import rewritten
 from torch_tilescale.language.values import DType, Value
@@ -20,15 +20,17 @@ from torch_tilescale.lowering.ir.scalar import Var
 
 def prim_func(function: Callable[..., None]) -> Program:
     """Trace a kernel. Each parameter is annotated with `T.Tensor(...)` or a scalar's type."""
+    _require_definition(function, "prim_func")
     code = function.__code__
     where = Location(code.co_filename, code.co_firstlineno, code.co_name)
     # Postponed annotations are strings that name the variables around the definition.
     annotations = inspect.get_annotations(function, eval_str=True, locals=sys._getframe(1).f_locals)
     types = {name: annotations.get(name) for name in inspect.signature(function).parameters}
+    if len(types) != code.co_argcount:
+        raise ProgramError("A kernel takes a fixed list of positional parameters.", where)
+    tensors = [kind for kind in types.values() if isinstance(kind, TensorType)]
     with tracing() as builder:
-        sizes = _run_time_sizes(
-            builder, [t for t in types.values() if isinstance(t, TensorType)], where
-        )
+        sizes = _run_time_sizes(builder, tensors, where)
         arguments = [_argument(builder, name, kind, where) for name, kind in types.items()]
         params = tuple(a.buffer if isinstance(a, Tile) else a.expr for a in arguments)
         rewritten(function)(*arguments)
@@ -51,6 +53,11 @@ def prim_func(function: Callable[..., None]) -> Program:
     )
 
 
+def _require_definition(function: object, marker: str) -> None:
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+        raise mistake(f"T.{marker} was given {function!r}; it needs a function made by `def`.")
+
+
 def _run_time_sizes(
     builder: Builder, tensors: list[TensorType], where: Location
 ) -> tuple[Var, ...]:
@@ -58,7 +65,11 @@ def _run_time_sizes(
     sizes = tuple(dict.fromkeys(expr for expr in entries if isinstance(expr, scalar.tirx.Var)))
     for size in sizes:
         if builder.names.fresh(size.name) != size.name:
-            raise ProgramError(f"Two different run-time sizes are named {size.name}.", where)
+            raise ProgramError(
+                f"Two different run-time sizes are named {size.name}.",
+                where,
+                details="Call T.dynamic once, and use its result in each annotation.",
+            )
     for expr in entries:
         if scalar.to_size(expr, sizes) is None:
             raise ProgramError(
@@ -84,16 +95,14 @@ def _argument(builder: Builder, name: str, kind: object, where: Location) -> Til
 
 
 def macro(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is inlined where it is called. Buffers pass by reference, scalars by value."""
+    """A function that is inlined at each call. Buffers pass by reference, scalars by value."""
+    _require_definition(function, "macro")
 
     @functools.wraps(function)
     def inline(*args: Any, **kwargs: Any) -> Any:
-        flow = Flow()
-
-        def by_value(name: str, value: Any) -> Any:
-            return flow.snapshot(name, value) if isinstance(value, Value) else value
-
+        by_value = Flow().snapshot
+        positional = [by_value("argument", value) for value in args]
         named = {name: by_value(name, value) for name, value in kwargs.items()}
-        return rewritten(function)(*(by_value("argument", value) for value in args), **named)
+        return rewritten(function)(*positional, **named)
 
     return inline

@@ -8,9 +8,12 @@ from torch_tilescale.language.builder import mistake
 from torch_tilescale.lowering.dtypes import BYTES, HALF_FLOATS, is_float
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
-from torch_tilescale.lowering.ir.show import show_expr
+from torch_tilescale.lowering.ir.show import show_expr, show_value
 
 Scalar: TypeAlias = "Value | int | float"
+
+# TVM refuses a float32 constant past the largest finite one, so C++ rounds those near it.
+_LARGE_FLOAT32 = 3e38
 
 
 class DType(str):
@@ -38,7 +41,13 @@ def _natural_dtype(value: object) -> str:
         return "int32" if -(2**31) <= value < 2**31 else "int64"
     if isinstance(value, float):
         return "float32"
-    raise mistake(f"{value!r} is not a number or a kernel value.")
+    raise mistake(f"{show_value(value)} is not a number or a kernel value.")
+
+
+def _holds(dtype: str, number: int) -> bool:
+    bits = 8 * BYTES[dtype]
+    low = 0 if dtype.startswith("u") else -(1 << bits - 1)
+    return low <= number < low + (1 << bits)
 
 
 def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
@@ -46,14 +55,15 @@ def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
     as_dtype = str(as_dtype or natural)
     if isinstance(value, Value):
         return scalar.cast(value.expr, as_dtype)
-    if (is_float(as_dtype) and abs(value) < 3e38) or as_dtype == natural == "float64":
+    if is_float(as_dtype) and abs(value) < _LARGE_FLOAT32:
         return scalar.const(value, as_dtype)
-    if natural == "float32":
-        exact = scalar.const(value, "float64")
-        return scalar.cast(exact, as_dtype)
-    if not -(2**63) <= value < 2**63:
+    if natural == "float32" or is_float(as_dtype):
+        return scalar.cast(scalar.const(value, "float64"), as_dtype)
+    if as_dtype == "bool":
+        return scalar.const(bool(value), "bool")
+    if not (_holds("int64", value) or _holds("uint64", value)):
         raise mistake(f"{value} does not fit in 64 bits.")
-    return scalar.cast(scalar.const(value, natural), as_dtype)
+    return scalar.cast(scalar.const(value if value < 2**63 else value - 2**64, natural), as_dtype)
 
 
 def to_index(value: object) -> Expr:
@@ -78,7 +88,11 @@ def common_dtype(*values: Scalar) -> str:
         return "float32"
     if set(every) == {"bool"}:
         return "bool"
-    return max(["int32", *every], key=lambda name: (BYTES[name], name.startswith("u")))
+    widest = max(["int32", *typed], key=lambda name: (BYTES[name], name.startswith("u")))
+    numbers = [value for value in values if isinstance(value, int)]
+    if BYTES[widest] == 8 or all(_holds(widest, number) for number in numbers):
+        return widest
+    return "int64"
 
 
 def compute(build: Callable[..., Expr], *values: Scalar, at_least: str = "int32") -> "Value":
@@ -157,7 +171,7 @@ class Value:
         return self * -1 if is_float(self.dtype) else 0 - self
 
     def __invert__(self) -> "Value":
-        return Value(tirx.Not(self.expr)) if self.dtype == "bool" else self ^ -1
+        return Value(tirx.Not(self.expr)) if self.dtype == "bool" else self ^ self.dtype(-1)
 
     def __hash__(self) -> int:
         return id(self)
@@ -166,6 +180,12 @@ class Value:
         raise mistake(
             f"`{self!r}` is known only at run time, so Python cannot branch on it here.",
             "Use T.min, T.max or T.if_then_else, or mark this function with @T.macro.",
+        )
+
+    def __index__(self) -> int:
+        raise mistake(
+            f"`{self!r}` is known only at run time, and Python needs a number here.",
+            "To convert it, use T.cast. To index with it, keep the values in T.alloc_local.",
         )
 
     def __repr__(self) -> str:
