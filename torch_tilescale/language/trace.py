@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch_tilescale.language.buffers import TensorType, Tile
@@ -11,6 +11,7 @@ from torch_tilescale.language.builder import Builder, mistake, tracing
 from torch_tilescale.language.flow import Flow
 from torch_tilescale.language.rewrite import rewritten
 from torch_tilescale.language.values import DType, Value
+from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.names import Names
@@ -23,9 +24,7 @@ def prim_func(function: Callable[..., None]) -> Program:
     _require_definition(function, "prim_func")
     code = function.__code__
     where = Location(code.co_filename, code.co_firstlineno, code.co_name)
-    # Postponed annotations are strings that name the variables around the definition.
-    annotations = inspect.get_annotations(function, eval_str=True, locals=sys._getframe(1).f_locals)
-    types = {name: annotations.get(name) for name in inspect.signature(function).parameters}
+    types = _parameter_types(function, sys._getframe(1).f_locals)
     if len(types) != code.co_argcount:
         raise ProgramError("A kernel takes a fixed list of positional parameters.", where)
     tensors = [kind for kind in types.values() if isinstance(kind, TensorType)]
@@ -56,6 +55,20 @@ def prim_func(function: Callable[..., None]) -> Program:
 def _require_definition(function: object, marker: str) -> None:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise mistake(f"T.{marker} was given {function!r}; it needs a function made by `def`.")
+
+
+def _parameter_types(function: Callable[..., None], around: Mapping[str, Any]) -> dict[str, object]:
+    """Postponed annotations are strings that name the variables `around` the definition."""
+    annotations = inspect.get_annotations(function)
+
+    def evaluated(kind: object) -> object:
+        if isinstance(kind, str) and kind not in BYTES:
+            kind = eval(kind, function.__globals__, dict(around))
+        return DType(kind) if isinstance(kind, str) and kind in BYTES else kind
+
+    return {
+        name: evaluated(annotations.get(name)) for name in inspect.signature(function).parameters
+    }
 
 
 def _run_time_sizes(
