@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -63,6 +64,18 @@ def _pointer(name: str, dtype: str) -> Var:
     return tirx.Var(name, scalar.pointer_to(dtype))
 
 
+def _constant(number: Expr) -> Expr:
+    """Rewrite the constants that TVM would print wrongly."""
+    dtype = scalar.dtype_of(number)
+    if dtype == "float64" and float(f"{number.value:.15f}") != number.value:
+        (bits,) = struct.unpack("q", struct.pack("d", number.value))  # It gives 15 places.
+        return scalar.call(dtype, "ts::from_bits<double>", scalar.const(bits, "int64"))
+    if (dtype, number.value) in (("int32", -(2**31)), ("int64", -(2**63))):
+        # C++ negates a literal, which here would need a wider type.
+        return tirx.Sub(scalar.const(number.value + 1, dtype), scalar.const(1, dtype))
+    return number
+
+
 class _Printer:
     """TVM wants each variable bound once, so every binding gets a new one."""
 
@@ -113,6 +126,7 @@ class _Printer:
             return tirx.BufferLoad(self._buffers[old.source.name], list(old.indices))
 
         expr = scalar.rewrite(expr, (tirx.FloorDiv, tirx.FloorMod), self._division)
+        expr = scalar.rewrite(expr, (tirx.IntImm, tirx.FloatImm), _constant)
         return scalar.substitute(scalar.rewrite(expr, scalar.Load, load), self._variables)
 
     def _division(self, node: Expr) -> Expr:
@@ -123,6 +137,8 @@ class _Printer:
             if is_quotient:
                 return tirx.RShift(node.a, scalar.const(divisor.bit_length() - 1, dtype))
             return tirx.BitwiseAnd(node.a, scalar.const(divisor - 1, dtype))
+        if dtype.startswith("uint"):
+            return (tirx.Div if is_quotient else tirx.Mod)(node.a, node.b)
         name = "quotient" if is_quotient else "remainder"
         if (
             dtype == "int32"

@@ -205,7 +205,7 @@ class _Inference:
                 problem = "its indices must be plain arithmetic on the loop's own"
             else:
                 wanted = [np.broadcast_to(index, runs.shape) for index in wanted]
-                problem = _mismatch(held, threads, wanted, runs, writes)
+                problem = _mismatch(held, threads, wanted, points, runs, writes)
             if problem:
                 raise LayoutError(
                     f"This loop cannot use {element}: {problem}.",
@@ -241,8 +241,14 @@ def _table(layout: FragmentLayout, threads: Any) -> tuple[list[Any], Any]:
 
 
 def _mismatch(
-    held: FragmentLayout, threads: Any, wanted: list[Any], runs: Any, writes: bool
+    held: FragmentLayout,
+    threads: Any,
+    wanted: list[Any],
+    iterations: list[Any],
+    runs: Any,
+    writes: bool,
 ) -> str | None:
+    """`wanted` and `iterations` hold indices, by thread and round, that count where `runs`."""
     registers = np.broadcast_to(held.register([index[0] for index in wanted]), runs.shape)
     found = held.element(threads, registers)
     if any((np.not_equal(a, b) & runs).any() for a, b in zip(found, wanted, strict=True)):
@@ -254,6 +260,8 @@ def _mismatch(
     np.add.at(counts, (np.broadcast_to(threads, runs.shape)[runs], registers[runs]), 1)
     written = np.zeros(held.covered, dtype=bool)
     written[tuple(index[runs] for index in wanted)] = True
+    if len(np.unique(np.stack(iterations, axis=-1)[runs], axis=0)) > written.sum():
+        return "several iterations write it"
     if (counts != (written[tuple(points)] & exists)).any():
-        return "several iterations write it, or some threads' copies of it would go stale"
+        return "some threads' copies of it would go stale"
     return None

@@ -29,12 +29,18 @@ class _Binding:
         return any(frame.closed for frame in self.frames)
 
 
+def _is_plain_logic(left: Value, right: Any) -> bool:
+    """TVM moves a tensor's edge check ahead of `&&` and `||`, so only a choice can skip a load."""
+    return common_dtype(left, right) == "bool" and not scalar.loads(to_expr(right))
+
+
 class Flow:
     """The local names of one call of a traced function."""
 
     def __init__(self) -> None:
         self._builder = current()
         self._bindings: dict[str, _Binding] = {}
+        self._captured: set[str] = set()
         self._depth = len(self._builder.frames)
 
     def bind(self, name: str, value: Any) -> Any:
@@ -56,8 +62,14 @@ class Flow:
         names = hints if len(hints) == len(values) else ["held"] * len(values)
         return tuple(map(self.snapshot, names, values))
 
+    def capture(self, *names: str) -> None:
+        """An inner function uses these names, and its reads are not seen here."""
+        self._captured.update(names)
+
     def introduce(self, name: str, value: Any) -> Any:
         old, frames = self._bindings.get(name), self._builder.frames
+        if old and not old.ended and name in self._captured:
+            old.read_in.update(frame for frame in frames if frame not in old.frames)
         if old and any(frame.repeats and not frame.closed for frame in old.read_in):
             raise mistake(
                 f"`{name}` is read and then assigned in a loop, but a plain name cannot carry a "
@@ -183,7 +195,7 @@ class Flow:
         if not isinstance(left, Value):
             return left and right()
         other = self._perhaps(right)
-        if common_dtype(left, other) == "bool":
+        if _is_plain_logic(left, other):
             return left & other
         return maths.if_then_else(left, other, left)
 
@@ -191,7 +203,7 @@ class Flow:
         if not isinstance(left, Value):
             return left or right()
         other = self._perhaps(right)
-        if common_dtype(left, other) == "bool":
+        if _is_plain_logic(left, other):
             return left | other
         return maths.if_then_else(left, left, other)
 

@@ -56,18 +56,24 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         result = super().visit(node)
         for new in result if isinstance(result, list) else [result]:
-            ast.copy_location(new, node)
+            if hasattr(node, "lineno") and (new is not node or isinstance(new, ast.stmt)):
+                # Python puts a method call on its last line, which must not be a block's end.
+                ast.copy_location(new, node)
+                new.end_lineno, new.end_col_offset = new.lineno, new.col_offset
         return result
 
     def _block(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
         results = map(self.visit, body)
         return [stmt for new in results for stmt in (new if isinstance(new, list) else [new])]
 
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> list[ast.stmt]:
+        """It is plain Python, or a macro that is rewritten on its own."""
         for inner in ast.walk(node):
             if isinstance(inner, ast.Nonlocal):
                 self.visit(inner)
-        return node  # It is plain Python, or a macro that is rewritten on its own.
+        used = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+        captured = sorted(used.intersection(self._code.co_cellvars))
+        return [ast.Expr(_call("capture", *map(ast.Constant, captured))), node]
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
         raise self._refuse(node, "`nonlocal`; return the value, or keep it in a buffer")
@@ -172,8 +178,7 @@ class _Rewriter(ast.NodeTransformer):
         return _call("compare", node.left, *links)
 
 
-@functools.lru_cache(maxsize=256)
-def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
+def _definition(code: types.CodeType) -> ast.FunctionDef:
     try:
         lines, first_line = inspect.getsourcelines(code)
     except OSError as error:
@@ -185,7 +190,18 @@ def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
     indented = lines[0][0].isspace()
     tree = ast.parse("if True:\n" * indented + "".join(lines))
     ast.increment_lineno(tree, first_line - 1 - indented)
-    function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    function = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
+    if function is None or (function.name, first_line) != (code.co_name, code.co_firstlineno):
+        raise ProgramError(
+            f"{code.co_filename} has changed since {code.co_name} was imported from it.",
+            details="Tracing reads the source, so import it again.",
+        )
+    return function
+
+
+@functools.lru_cache(maxsize=256)
+def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
+    function = _definition(code)
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     introductions = (f"{_FLOW}.introduce({name!r}, {name})" for name in parameters)
     start = ast.parse("; ".join([f"{_FLOW} = {_FLOW_TYPE}()", *introductions]))
@@ -197,7 +213,9 @@ def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
     enclosing = ast.parse(f"def enclosing({', '.join([_FLOW_TYPE, *code.co_freevars])}): pass")
     enclosing.body[0].body = [function]  # type: ignore[attr-defined]
     module = compile(ast.fix_missing_locations(enclosing), filename, "exec", dont_inherit=True)
-    return _inner_code(_inner_code(module, "enclosing"), _TRACED).replace(co_name=code.co_name)
+    return _inner_code(_inner_code(module, "enclosing"), _TRACED).replace(
+        co_name=code.co_name, co_qualname=code.co_qualname
+    )
 
 
 def _inner_code(outer: types.CodeType, name: str) -> types.CodeType:
