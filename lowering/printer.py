@@ -3,10 +3,11 @@
 import contextlib
 import os
 import re
-import struct
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from torch_tilescale.lowering.ir import nodes, scalar, walk
 from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
@@ -67,9 +68,14 @@ def _pointer(name: str, dtype: str) -> Var:
 def _constant(number: Expr) -> Expr:
     """Rewrite the constants that TVM would print wrongly."""
     dtype = scalar.dtype_of(number)
-    if dtype == "float64" and float(f"{number.value:.15f}") != number.value:
-        (bits,) = struct.unpack("q", struct.pack("d", number.value))  # It gives 15 places.
-        return scalar.call(dtype, "ts::from_bits<double>", scalar.const(bits, "int64"))
+    if dtype == "float32":
+        rounded = np.float32(number.value)
+        if 0 < abs(rounded) < np.finfo(np.float32).smallest_normal:  # NVRTC refuses the literal.
+            return scalar.call(dtype, "ts::from_bits<float>", int(rounded.view(np.int32)))
+        return scalar.const(float(rounded), dtype)
+    if dtype == "float64" and float(f"{number.value:.15f}") != number.value:  # It gives 15 places.
+        bits = scalar.const(int(np.float64(number.value).view(np.int64)), "int64")
+        return scalar.call(dtype, "ts::from_bits<double>", bits)
     if (dtype, number.value) in (("int32", -(2**31)), ("int64", -(2**63))):
         # C++ negates a literal, which here would need a wider type.
         return tirx.Sub(scalar.const(number.value + 1, dtype), scalar.const(1, dtype))
@@ -91,21 +97,17 @@ class _Printer:
         signature, declarations = [], []
         for param in params:
             if isinstance(param, Buffer):
-                signature.append(_pointer(self._names.fresh(param.name), param.dtype))
-                declarations.append(
-                    tirx.DeclBuffer(self._array(param, signature[-1].name), data=signature[-1])
-                )
+                pointer = _pointer(self._names.fresh(param.name), param.dtype)
+                signature.append(pointer)
+                declarations.append(tirx.DeclBuffer(self._array(param, pointer.name), data=pointer))
             else:
                 signature.append(self._bind(param))
         body = _without_unused_lets(self._program.body, set())
         for block in self._program.shared:
             if buffer := self._program.buffers.get(block.name):
                 address = scalar.call("handle", "ts::shared_memory", block.offset)
-                declarations.append(
-                    tirx.DeclBuffer(
-                        self._array(buffer, self._names.fresh(buffer.name)), data=address
-                    )
-                )
+                array = self._array(buffer, self._names.fresh(buffer.name))
+                declarations.append(tirx.DeclBuffer(array, data=address))
         return tirx.PrimFunc(signature, self._sequence([*declarations, *self._body(body)]))
 
     def _array(
@@ -167,26 +169,18 @@ class _Printer:
                 value = expr(stmt.value)
                 return [tirx.Bind(self._bind(stmt.var), value)]
             case nodes.Store():
-                return [
-                    tirx.BufferStore(
-                        self._buffers[stmt.buffer.name], expr(stmt.value), [expr(stmt.indices[0])]
-                    )
-                ]
+                array, (offset,) = self._buffers[stmt.buffer.name], stmt.indices
+                return [tirx.BufferStore(array, expr(stmt.value), [expr(offset)])]
             case nodes.Call():
                 return [tirx.Evaluate(scalar.call("void", stmt.name, *map(expr, stmt.args)))]
             case nodes.Declare():
                 self.arrays.add(name := self._names.fresh(stmt.buffer.name))
-                return [
-                    tirx.AllocBuffer(
-                        self._array(stmt.buffer, name, stmt.buffer.extents[0], "local")
-                    )
-                ]
+                array = self._array(stmt.buffer, name, stmt.buffer.extents[0], "local")
+                return [tirx.AllocBuffer(array)]
             case nodes.If():
                 condition, body = expr(stmt.condition), sequence(self._body(stmt.body))
-                otherwise = self._body(stmt.otherwise)
-                return [
-                    tirx.IfThenElse(condition, body, sequence(otherwise) if otherwise else None)
-                ]
+                rest = self._body(stmt.otherwise)
+                return [tirx.IfThenElse(condition, body, sequence(rest) if rest else None)]
             case nodes.For():
                 return self._loop(stmt)
             case nodes.While():
@@ -213,12 +207,8 @@ class _Printer:
         step = None if scalar.as_int(loop.step) == 1 else self._expr(loop.step)
         kind = tirx.ForKind.UNROLLED if loop.kind == "unroll" else tirx.ForKind.SERIAL
         index = self._bind(loop.var)
-        return [
-            *setup,
-            tirx.For(
-                index, start, stop - start, kind, self._sequence(self._body(loop.body)), step=step
-            ),
-        ]
+        body = self._sequence(self._body(loop.body))
+        return [*setup, tirx.For(index, start, stop - start, kind, body, step=step)]
 
 
 def _without_unused_lets(body: Body, used: set[Var]) -> Body:

@@ -393,6 +393,10 @@ def test_mistakes_in_a_heading():
     def outside(X: T.Tensor(8)):
         X[0] = 1  # here
 
+    def empty(X: T.Tensor((0, 4))):
+        with T.Kernel(1):
+            T.cumsum(X)  # here
+
     def odd_block(X: T.Tensor(8)):
         with T.Kernel(1, threads=48):  # here
             pass
@@ -407,6 +411,7 @@ def test_mistakes_in_a_heading():
         (twins, "(?s)sizes are named n.*Call T.dynamic once"),
         (derived, r"`n \* 2` cannot be worked out"),
         (outside, "outside `with T.Kernel"),
+        (empty, "X is empty"),
         (odd_block, "threads is 48; it must be a multiple of 32"),
         (grid_from_a_number, "`n` must follow from the tensors' sizes"),
     ]:

@@ -22,7 +22,7 @@ def conversions(X: T.Tensor(99, T.bool), Y: T.Tensor(99, T.uint64), Z: T.Tensor(
     with T.Kernel(1):
         for i in T.Parallel(99):
             low = T.max(T.int32(Y[i] // 3), -(2**31))
-            Z[i] = T.erf(low) if X[i] else -T.infinity(T.bfloat16)
+            Z[i] = T.erf(low) * 1e-40 if X[i] else -T.infinity(T.bfloat16)
         T.cummax(Z, Y)
 
 

@@ -28,6 +28,8 @@ def _region(operand: object, like: Region | None = None) -> Region:
     if isinstance(operand, Tile):
         if any(scalar.as_int(size) is None for size in operand.buffer.shape):
             raise mistake(f"{operand.name} has run-time sizes, so give a slice or an origin.")
+        if 0 in operand.buffer.extents:
+            raise mistake(f"{operand.name} is empty, and a tile needs at least one element.")
         return operand.buffer.whole()
     if not isinstance(operand, Element):
         raise mistake(
