@@ -25,28 +25,30 @@ class Machine:
     named_barriers: int = 16
     resident_warps: int = 64
 
-    cycles_per_microsecond: float = 1755.0
     tensor_flops: float = 4096.0
     shared_bandwidth: float = 128.0
-    l2_bandwidth: float = 60.0
-    store_bandwidth: float = 24.0
-    chip_l2_bandwidth: float = 4600.0
-    chip_memory_bandwidth: float = 1600.0
     lanes: float = 128.0
-    launch_latency: float = 3000.0
-    cluster_latency: float = 500.0
-    tile_loop_latency: float = 200.0
-    block_latency: float = 1500.0
-    load_latency: float = 1000.0
-    miss_latency: float = 1800.0
-    gemm_latency: float = 100.0
-    sync_latency: float = 30.0
+
+    # The rest are fitted to timings of GEMM candidates; docs/choosing.md gives the method.
+    cycles_per_microsecond: float = 1900.0
+    l2_bandwidth: float = 57.0
+    store_bandwidth: float = 17.0
+    chip_memory_bandwidth: float = 1590.0
+    launch_latency: float = 6700.0
+    cluster_latency: float = 1000.0
+    tile_loop_latency: float = 100.0
+    block_latency: float = 1100.0
+    load_latency: float = 1150.0
+    miss_latency: float = 1700.0
+    store_latency: float = 250.0
+    gemm_latency: float = 120.0
+    sync_latency: float = 20.0
     # The exponent of the norm by which limits combine; infinity would take the worst alone.
-    overlap: float = 6.0
+    overlap: float = 3.9
     # Large kernels are limited by power. These are the cycles of a multiprocessor's share of it
     # that go into a cycle of its tensor cores, a byte that it loads, and a byte through L2.
-    tensor_energy: float = 1.05
-    load_energy: float = 0.001
+    tensor_energy: float = 0.745
+    load_energy: float = 0.0065
     l2_energy: float = 0.001
 
 

@@ -12,10 +12,10 @@ from torch_tilescale.lowering.passes.layouts import layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.resources import register_counts, staged_stores
 from torch_tilescale.lowering.schedule.budgets import (
-    BASE_REGISTERS,
     barrier_ids,
     check_registers,
     peak_registers,
+    warpgroup_budgets,
 )
 from torch_tilescale.lowering.schedule.drafts import Draft, drafts
 from torch_tilescale.lowering.schedule.model import WSGrid
@@ -33,6 +33,9 @@ _STORE_DEPTHS = (4, 2, 1)
 # About 130 tiles run at once, and a block of them that is nearly square shares the most.
 _PANEL_TILES = 16
 _CLUSTER = 2
+# What ptxas wants beyond the tiles: to work without spilling, to keep global loads in flight too,
+# and before it is no longer worth taking registers from the producer.
+_WORKING_REGISTERS, _LOADING_REGISTERS, _AMPLE_REGISTERS = 36, 56, 48
 
 _Layouts = Mapping[str, FragmentLayout]
 
@@ -50,10 +53,11 @@ class _Lister:
 
     def options(self, specialize: bool) -> Options:
         errors: dict[Draft, CompileError] = {}
-        for tier in drafts(self._outline, specialize):
+        tiers = list(drafts(self._outline, specialize))
+        for tier, may_spill in [(tier, last) for last in (False, True) for tier in tiers]:
             for draft in tier:
                 try:
-                    self._add(draft)
+                    self._add(draft, may_spill)
                 except CompileError as error:
                     errors[draft] = error
             if self._candidates:
@@ -74,26 +78,31 @@ class _Lister:
             raise found
         return found
 
-    def _add(self, draft: Draft) -> None:
+    def _add(self, draft: Draft, may_spill: bool) -> None:
         layouts = self._consumer_layouts(draft.warps)
         sizes = register_counts(self._program, layouts)
         plan = resolve(self._outline, draft.schedule(_USEFUL_DEPTH, 1, H100))
-        try:
-            check_registers(plan, dict.fromkeys(plan.roles, sizes), H100)
-        except ResourceError:
-            if draft.lean_producer or not draft.specialized:
-                raise
-            return self._add(replace(draft, lean_producer=True))
+        held = sum(peak_registers(plan, draft.consumer, sizes).values())
+        spare = warpgroup_budgets(plan.schedule, H100)[-1] - held
+        if spare < _AMPLE_REGISTERS and draft.specialized and not draft.lean_producer:
+            return self._add(replace(draft, lean_producer=True), may_spill)
+        check_registers(plan, dict.fromkeys(plan.roles, sizes), H100)
+        own_work = (node for node in plan.operations(draft.consumer) if not node.is_load)
+        wanted = (
+            _LOADING_REGISTERS if any(n.work.load_bytes for n in own_work) else _WORKING_REGISTERS
+        )
+        if spare < wanted and not may_spill:
+            raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")
         barrier_ids(plan, H100)
         operations = [node.id for node in plan.operations(draft.consumer)]
         staged = staged_stores(self._program, operations, layouts)
-        registers = sum(peak_registers(plan, draft.consumer, sizes).values()) + 2 * BASE_REGISTERS
         fitting = list(self._deepest(draft, staged))
-        for plan, _ in fitting:
-            check_rules(plan)
-            replay(plan)
+        # A deeper ring adds no deadlock and no race, and the winner is verified again anyway.
+        shallowest = min(plan, fitting[0][0], key=_depth)
+        check_rules(shallowest)
+        replay(shallowest)
         for plan, blocks in fitting:
-            self._add_grids(draft, plan, _resident(plan, blocks, registers))
+            self._add_grids(draft, plan, _resident(plan, blocks, held + _AMPLE_REGISTERS))
 
     def _deepest(
         self, draft: Draft, staged: set[str]
@@ -127,8 +136,7 @@ class _Lister:
         loads = [n for n in self._outline.root.walk() if n.work.load_bytes and not n.is_loop]
         axes = range(min(len(self._outline.grid), 2))
         reused = [axis for axis in axes if any(axis not in load.axes for load in loads)]
-        depth = max((pipeline.depth for pipeline in schedule.pipelines), default=0)
-        facts = [draft.describe(), *[f"depth {depth}"] * (depth > 0)]
+        facts = [draft.describe(), *[f"depth {_depth(plan)}"] * bool(schedule.pipelines)]
         facts.append(f"store depth {schedule.store_depth}")
         panel = _PANEL_TILES if len(reused) == 2 else 0
         grids = {"": replace(schedule.grid, panel=panel)}
@@ -149,6 +157,10 @@ class _Lister:
                 continue  # Nothing is shared along that axis.
             summary = ", ".join(filter(None, [*facts, order]))
             self._candidates.append(Candidate(summary, ordered.schedule, resident, core))
+
+
+def _depth(plan: Plan) -> int:
+    return max((pipeline.depth for pipeline in plan.schedule.pipelines), default=0)
 
 
 def _resident(plan: Plan, blocks: tuple[SharedBlock, ...], registers: int) -> int:

@@ -1,5 +1,6 @@
 """Makes a profiling build: each role notes the clock whenever it starts to work or to wait."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ from torch_tilescale.lowering.ir.nodes import (
     Comment,
     Declare,
     Group,
+    Let,
     Program,
     Role,
     Stmt,
 )
+from torch_tilescale.lowering.ir.scalar import tirx
 from torch_tilescale.lowering.machine import WARP, WARPGROUP
 
 MARKS = "profile.marks"
@@ -40,21 +43,34 @@ def instrument(program: Program) -> tuple[Program, list[str]]:
         if not isinstance(stmt, Role):
             return [stmt]
         block, warp = value_of("block_index"), value_of("thread_index") // WARP
-        solo = program.verified.is_solo(stmt.name)
-        speaks = [block < BLOCKS, count.load(0) < MARKS_PER_WARP]
-        speaks += [] if solo else [scalar.equals(stmt.thread % WARPGROUP, 0)]
+        speaks = [block < BLOCKS]
+        if not program.verified.is_solo(stmt.name):
+            speaks.append(scalar.equals(stmt.thread % WARPGROUP, 0))
+        # Worked out once, so that a mark is little more than a clock read and a store.
+        first = Let(
+            scalar.var("first_mark"), (tirx.min(block, BLOCKS) * warps + warp) * MARKS_PER_WARP
+        )
+        room = tirx.Select(scalar.all_of(speaks), scalar.const(MARKS_PER_WARP), scalar.const(0))
+        end = Let(scalar.var("marks_end"), first.var + room)
+        place = count.load(0)
 
         def mark(note: Stmt) -> Body:
             if not isinstance(note, Comment):
                 return (note,)
             label = scalar.const(labels.setdefault(note.text, len(labels)), "int64")
-            stamp = value_of("clock", dtype="int64") * (1 << LABEL_BITS) + label
-            place = (block * warps + warp) * MARKS_PER_WARP + count.load(0)
-            store = when(scalar.all_of(speaks), [assign(flat, stamp, place)])
-            return (*store, assign(count, count.load(0) + 1))
+            stamp = Let(
+                scalar.var("stamp", "int64"),
+                value_of("clock", dtype="int64") * (1 << LABEL_BITS) + label,
+            )
+            store = when(
+                place < end.var, [assign(flat, stamp.var, place), assign(count, place + 1)]
+            )
+            return stamp, *store
 
-        body = walk.transform((*_noted(stmt.body, ""), Comment("")), mark)
-        return [replace(stmt, body=(Declare(count), assign(count, 0), *body))]
+        indices = list(itertools.takewhile(lambda inner: isinstance(inner, Let), stmt.body))
+        body = walk.transform((*_noted(stmt.body[len(indices) :], ""), Comment("")), mark)
+        setup = (*indices, first, end, Declare(count), assign(count, first.var))
+        return [replace(stmt, body=setup + body)]
 
     instrumented = replace(
         program,

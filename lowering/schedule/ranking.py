@@ -10,20 +10,21 @@ from torch_tilescale.lowering.schedule.model import WSGrid, WSSchedule
 from torch_tilescale.lowering.schedule.outline import Node, Outline
 from torch_tilescale.lowering.schedule.plan import Plan
 from torch_tilescale.lowering.schedule.resolve import resolve
-from torch_tilescale.lowering.schedule.timeline import Bar, Timeline, simulate
+from torch_tilescale.lowering.schedule.timeline import Bar, simulate
 from torch_tilescale.lowering.sizes import ceildiv, evaluate
 
 # Longer loops and more tiles are extrapolated from these.
-_SIMULATED_TRIPS = (12, 16)
-_SIMULATED_TILES = (1, 3)
+_SIMULATED_TRIPS = (8, 12)
+_SIMULATED_TILES = 3
 _UNKNOWN_TRIPS = 16
+_MOST_REMEMBERED = 4096
 
 
 @record
 @dataclass(frozen=True)
 class Candidate:
     """A schedule that fits. `resident` blocks of it share a multiprocessor. Candidates with the
-    same `core` differ only in their grid's order, and so share a timeline."""
+    same `core` differ only in their grid's order, and share the first one's timeline."""
 
     summary: str
     schedule: WSSchedule
@@ -56,11 +57,20 @@ class Estimate:
     limit: str
 
 
+@dataclass(frozen=True)
+class _Pace:
+    """Cycles for a block's `first` tile and for each `later` one, and each unit's for one tile."""
+
+    first: float
+    later: float
+    busy: Mapping[str, float]
+
+
 class Ranker:
     def __init__(self, options: Options, machine: Machine) -> None:
         self.options, self._outline, self._machine = options, options.outline, machine
         self._plans: dict[int, Plan] = {}
-        self._timelines: dict[object, Timeline] = {}
+        self._paces: dict[tuple[int, ...], _Pace] = {}
         self._loops = [node for node in self._outline.root.walk() if node.is_loop][1:]
 
     def rank(self, sizes: Mapping[str, int]) -> list[tuple[Estimate, Candidate]]:
@@ -82,7 +92,6 @@ class Ranker:
         energy += loaded * machine.load_energy + fetched * machine.l2_energy
         limits = {
             f"{unit}, busy {most / cycles:.0%} of the time" if most else "latency": cycles,
-            "L2 bandwidth": fetched / machine.chip_l2_bandwidth,
             "memory bandwidth": min(tensors, fetched) / machine.chip_memory_bandwidth,
             "power": energy / machine.multiprocessors,
         }
@@ -97,7 +106,7 @@ class Ranker:
         trips = {
             name: min(count, _SIMULATED_TRIPS[-1]) for name, count in self._trips(sizes).items()
         }
-        tiles = _SIMULATED_TILES[-1] if candidate.schedule.grid.persistent else 1
+        tiles = _SIMULATED_TILES if candidate.schedule.grid.persistent else 1
         return simulate(self._plan(candidate), trips, tiles, self._machine, draw=True).bars
 
     def _trips(self, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -109,53 +118,53 @@ class Ranker:
     def _on_one_multiprocessor(
         self, candidate: Candidate, trips: Mapping[str, int], tiles: int
     ) -> tuple[float, Mapping[str, float]]:
-        one, busy = self._extrapolated(candidate, trips, 1)
-        busy = {unit: cycles * tiles for unit, cycles in busy.items()}
-        if not candidate.schedule.grid.persistent:
-            # Blocks that are resident together fill each other's gaps.
-            waves = ceildiv(tiles, candidate.resident)
-            slowest = max(busy.values(), default=0.0)
-            alone = one * waves + self._machine.block_latency * (waves - 1)
-            return max(alone, slowest + one - slowest / tiles), busy
-        few, more = _SIMULATED_TILES
-        if tiles == few:
-            return one, busy
-        per_tile = (self._extrapolated(candidate, trips, more)[0] - one) / (more - few)
-        return one + per_tile * (tiles - few), busy
+        pace = self._pace(candidate, trips)
+        busy = {unit: cycles * tiles for unit, cycles in pace.busy.items()}
+        if candidate.schedule.grid.persistent:
+            return pace.first + pace.later * (tiles - 1), busy
+        # Blocks that are resident together fill each other's gaps.
+        waves = ceildiv(tiles, candidate.resident)
+        alone = pace.first * waves + self._machine.block_latency * (waves - 1)
+        return max(alone, pace.first + max(pace.busy.values(), default=0.0) * (tiles - 1)), busy
 
-    def _extrapolated(
-        self, candidate: Candidate, trips: Mapping[str, int], tiles: int
-    ) -> tuple[float, Mapping[str, float]]:
+    def _pace(self, candidate: Candidate, all_trips: Mapping[str, int]) -> _Pace:
+        key = (candidate.core, *all_trips.values())
+        if key not in self._paces:
+            if len(self._paces) >= _MOST_REMEMBERED:
+                self._paces.clear()
+            self._paces[key] = self._find_pace(candidate, all_trips)
+        return self._paces[key]
+
+    def _find_pace(self, candidate: Candidate, all_trips: Mapping[str, int]) -> _Pace:
         scopes = {scope.id for scope in candidate.schedule.scopes}
-        trips = {name: count for name, count in trips.items() if name in scopes}
-        short, long = (
-            {name: min(count, most) for name, count in trips.items()} for most in _SIMULATED_TRIPS
-        )
-        b = self._timeline(candidate, long, tiles)
-        if long == trips:
-            return b.cycles, b.busy
-        a = self._timeline(candidate, short, tiles)
-        steps = [_steps(self._outline.root, counts) for counts in (short, long, trips)]
+        trips = {name: count for name, count in all_trips.items() if name in scopes}
+        short, long = ({s: min(n, most) for s, n in all_trips.items()} for most in _SIMULATED_TRIPS)
+        if long == all_trips:
+            plan = self._plan(candidate)
+            tiles = _SIMULATED_TILES if plan.schedule.grid.persistent else 1
+            timeline = simulate(plan, trips, tiles, self._machine)
+            first, last = timeline.ends[0], timeline.ends[-1]
+            busy = {unit: cycles / tiles for unit, cycles in timeline.busy.items()}
+            return _Pace(first, (last - first) / max(tiles - 1, 1), busy)
+        a, b = self._pace(candidate, short), self._pace(candidate, long)
+        steps = [_steps(self._outline.root, counts, scopes) for counts in (short, long, trips)]
         beyond = (steps[2] - steps[1]) / max(steps[1] - steps[0], 1)
-        busy = {unit: n + (n - a.busy[unit]) * beyond for unit, n in b.busy.items()}
-        return b.cycles + (b.cycles - a.cycles) * beyond, busy
 
-    def _timeline(self, candidate: Candidate, trips: Mapping[str, int], tiles: int) -> Timeline:
-        key = (candidate.core, tiles, *trips.values())
-        if key not in self._timelines:
-            self._timelines[key] = simulate(self._plan(candidate), trips, tiles, self._machine)
-        return self._timelines[key]
+        def extended(low: float, high: float) -> float:
+            return high + (high - low) * beyond
+
+        busy = {unit: extended(a.busy.get(unit, 0.0), cycles) for unit, cycles in b.busy.items()}
+        return _Pace(extended(a.first, b.first), extended(a.later, b.later), busy)
 
     def _plan(self, candidate: Candidate) -> Plan:
         if candidate.core not in self._plans:
-            self._plans[candidate.core] = resolve(self._outline, candidate.schedule)
+            first = next(c for c in self.options.candidates if c.core == candidate.core)
+            self._plans[candidate.core] = resolve(self._outline, first.schedule)
         return self._plans[candidate.core]
 
 
-def _steps(scope: Node, trips: Mapping[str, int]) -> int:
-    return sum(
-        trips[node.id] * _steps(node, trips) if node.id in trips else 1 for node in scope.body
-    )
+def _steps(scope: Node, trips: Mapping[str, int], scopes: set[str]) -> int:
+    return sum(trips[n.id] * _steps(n, trips, scopes) if n.id in scopes else 1 for n in scope.body)
 
 
 def _l2_bytes(scope: Node, grid: WSGrid, trips: Mapping[str, int]) -> float:

@@ -1,5 +1,7 @@
 """Simulates one block: roles run their steps, and queue for the multiprocessor's units."""
 
+import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +34,9 @@ class Bar:
 
 @dataclass(frozen=True)
 class Timeline:
-    cycles: float
+    """`ends` has the cycle at which each tile is done, and `busy` each unit's cycles of work."""
+
+    ends: tuple[float, ...]
     busy: Mapping[str, float]
     bars: tuple[Bar, ...]
 
@@ -73,6 +77,7 @@ class _Simulation:
         self._members = {
             name: 1 if r.teams > 1 else self._takers[name] for name, r in plan.roles.items()
         }
+        self._ends = [0.0] * tiles
         self._actors = []
         for name, role in plan.roles.items():
             events = [event for event in unroll(plan.steps[name], trips) if event.step.body is None]
@@ -86,21 +91,23 @@ class _Simulation:
                 self._actors.append(_Actor(label, name, member, 1 / self._members[name], work))
 
     def run(self) -> Timeline:
-        active = [actor for actor in self._actors if actor.events]
-        while active:
-            ready = [
-                (at, index)
-                for index, a in enumerate(active)
-                if (at := self._ready_at(a)) is not None
-            ]
+        """The actor that can go earliest goes next, so units serve their requests in order."""
+        blocked = [actor for actor in self._actors if actor.events]
+        ready: list[tuple[float, int, _Actor]] = []
+        for order in itertools.count():
+            for actor in blocked[:]:
+                if (start := self._ready_at(actor)) is not None:
+                    heapq.heappush(ready, (start, order * len(self._actors) + len(blocked), actor))
+                    blocked.remove(actor)
             if not ready:
-                return Timeline(float("inf"), self._busy, ())
-            start, index = min(ready)
-            self._step(actor := active[index], start)
-            if actor.at == len(actor.events):
-                active.remove(actor)
-        end = max([0.0, *self._free.values(), *(actor.clock for actor in self._actors)])
-        return Timeline(end, self._busy, tuple(self._bars or ()))
+                break
+            start, _, actor = heapq.heappop(ready)
+            tile = actor.events[actor.at][0]
+            self._step(actor, start)
+            self._ends[tile] = max(self._ends[tile], actor.clock)
+            blocked += [actor] * (actor.at < len(actor.events))
+        assert not blocked, "the schedule was verified"
+        return Timeline(tuple(self._ends), self._busy, tuple(self._bars or ()))
 
     def _span(self, actor: _Actor, pipeline: str, kind: WSSyncKind) -> int:
         """The number of the span that the actor's next such sync belongs to."""
@@ -215,8 +222,14 @@ class _Simulation:
             stored = self._occupy(
                 "stores", node, began, work.store_bytes * share / machine.store_bandwidth
             )
-            staged = warps * self._plan.schedule.store_depth * STAGING_SLOT_BYTES
-            now = max(now, stored - staged / machine.store_bandwidth)
+            tile = actor.events[actor.at][0]
+            self._ends[tile] = max(self._ends[tile], stored)
+            # Each warp sends its part a slot at a time, and goes on once the rest fits its slots.
+            slots = warps * STAGING_SLOT_BYTES
+            now += work.store_bytes * share / slots * machine.store_latency
+            now = max(
+                now, stored - slots * self._plan.schedule.store_depth / machine.store_bandwidth
+            )
         actor.clock = now
         if self._bars is not None and now > start:
             self._bars.append(Bar(actor.name, node.id, start, now))

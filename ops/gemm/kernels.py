@@ -18,7 +18,7 @@ from torch_tilescale.runtime.family import Family, Member
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
 
-TILES = ((128, 256, 64), (128, 192, 64), (128, 128, 64), (128, 64, 64), (64, 64, 64))
+TILES = ((128, 256, 64), (128, 192, 64), (128, 128, 64), (128, 64, 64), (64, 128, 64), (64, 64, 64))
 
 # M is a count of tokens, which changes from call to call. These few kernels serve all its values.
 _KERNELS_FOR_ANY_M = 5

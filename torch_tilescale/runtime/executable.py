@@ -7,6 +7,7 @@ import torch
 
 from torch_tilescale import _torch_private
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
+from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime.binding import Binding, Layout, bind, sizing_scalars
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.nvrtc import Cubin, cached_cubin
@@ -130,8 +131,14 @@ class Executable:
         return device
 
     def _launched_blocks(self, binding: Binding, resident: int) -> int:
-        persistent = self.spec.schedule.grid.persistent
-        return min(binding.blocks, resident) if persistent else binding.blocks
+        """A persistent kernel gets the fewest blocks that finish in the fewest rounds, in whole
+        rows of a panel if there is room. Blocks that stay in step share more in L2."""
+        grid = self.spec.schedule.grid
+        if not grid.persistent or binding.blocks <= resident:
+            return binding.blocks
+        fewest = ceildiv(binding.blocks, ceildiv(binding.blocks, resident))
+        steps = (grid.cluster * max(grid.panel, 1), grid.cluster)
+        return next(n for step in steps if (n := ceildiv(fewest, step) * step) <= resident)
 
     def _prepare_on_gpu(self, binding: Binding, index: int) -> Launch:
         from torch_tilescale.runtime import driver
