@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 import torch
+from language.harness import assert_equal, run
 
 import torch_tilescale.language as T
-from language.harness import assert_equal, run
 
 
 def test_annotations_see_the_names_around_the_definition(device):
