@@ -188,7 +188,10 @@ class RoleCode:
             earlier = [s for s in steps[: steps.index(loop)] if s.node and name in s.node.touches]
             first = _first_user(loop.node, name)
             always_writes = first.kind == "gemm" and name in first.writes and not first.guarded
-            if not (earlier and always_writes and any(step.node is first for step in loop.body)):
+            # A gemm that lags may first run in any of several branches, and ptxas serializes
+            # the wgmmas if their accumulator is undefined where those meet.
+            leads = any(step.node is first and not step.lag for step in loop.body)
+            if not (earlier and always_writes and leads):
                 continue
             if earlier[-1].lag == loop.lag and _is_clear(*self._statement(earlier[-1])):
                 yield earlier[-1]

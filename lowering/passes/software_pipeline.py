@@ -1,5 +1,6 @@
 """Loops whose parts run some steps behind: a prologue, a steady state and an epilogue."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,9 +32,9 @@ class SoftwarePipeline:
 
     def _step(self, now: Expr, runs: Callable[[int], Expr | bool]) -> Body:
         body: list[Stmt] = []
-        for part in self.parts:
-            if scalar.as_int(condition := scalar.lift(runs(part.lag))) != 0:
-                body += when(condition, part.code(now - part.lag))
+        for lag, parts in itertools.groupby(self.parts, key=lambda part: part.lag):
+            if scalar.as_int(condition := scalar.lift(runs(lag))) != 0:
+                body += when(condition, [stmt for part in parts for stmt in part.code(now - lag)])
         return (*body, *self.shift, Boundary("step"))
 
     def _prologue(self, trips: Expr) -> Body:

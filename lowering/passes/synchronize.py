@@ -46,12 +46,13 @@ class _Flight:
 class _State:
     """`unordered` accesses came after the last barrier, and `unfenced` shared buffers were written
     by threads after the last proxy fence. `handed` accesses are ordered by their pipeline, but
-    not with other buffers in the same space."""
+    not with other buffers in the same space. `unpinned` registers were last written by threads."""
 
     flights: frozenset[_Flight] = frozenset()
     unordered: frozenset[Access] = frozenset()
     handed: frozenset[Access] = frozenset()
     unfenced: frozenset[str] = frozenset()
+    unpinned: frozenset[str] = frozenset()
 
     def __or__(self, other: "_State") -> "_State":
         return _State(
@@ -59,6 +60,7 @@ class _State:
             self.unordered | other.unordered,
             self.handed | other.handed,
             self.unfenced | other.unfenced,
+            self.unpinned | other.unpinned,
         )
 
 
@@ -105,7 +107,7 @@ class _Synchronizer:
             return (replace(stmt, body=body),), state
         if not isinstance(stmt, (If, For, While)):
             return (stmt,), state
-        before, state = self._wait_outside(stmt, state)
+        before, state = self._enter(stmt, state)
         if isinstance(stmt, If):
             (body, taken), (otherwise, skipped) = (
                 self._body(arm, state) for arm in (stmt.body, stmt.otherwise)
@@ -117,13 +119,19 @@ class _Synchronizer:
                 return (*before, replace(stmt, body=body)), state
             state |= after
 
-    def _wait_outside(self, stmt: Stmt, state: _State) -> tuple[Body, _State]:
-        """ptxas serializes every wgmma if it finds a wait in a branch that may diverge."""
+    def _enter(self, stmt: Stmt, state: _State) -> tuple[Body, _State]:
+        """What must come before a branch or a loop, if ptxas is not to serialize every wgmma."""
         blocks = [block for block in walk.walk([stmt]) if isinstance(block, Block)]
         accesses = [access for block in blocks for access in block.accesses]
-        if any(access.by in ("wgmma", "handoff") for access in accesses):
-            return (), state
-        return self._wait(state, self._in_the_way(Block((), tuple(accesses)), state))
+        if not any(access.by in ("wgmma", "handoff") for access in accesses):
+            # No wait may stand in a branch that can diverge.
+            return self._wait(state, self._in_the_way(Block((), tuple(accesses)), state))
+        # Unpinned, an accumulator could be set or moved on each path, between two gemms.
+        running = {a.buffer for flight in state.flights for a in flight.accesses}
+        unsettled = state.unpinned | running if isinstance(stmt, If) else state.unpinned
+        results = unsettled & {a.buffer for a in accesses if a.by == "wgmma" and a.writes}
+        pins = tuple(pin(self._registers[name]) for name in sorted(results))
+        return pins, replace(state, unpinned=state.unpinned - results)
 
     def _cross(self, boundary: Boundary, state: _State) -> tuple[Body, _State]:
         if boundary.of == "tile":  # Registers end with their tile, and tiles are independent.
@@ -131,7 +139,7 @@ class _Synchronizer:
             on_chip = (
                 a for a in state.unordered if self._program.buffers[a.buffer].space != "global"
             )
-            return wait, replace(state, unordered=frozenset(on_chip))
+            return wait, replace(state, unordered=frozenset(on_chip), unpinned=frozenset())
         steps = 1 if boundary.of == "step" else self._long_ago
         aged = (replace(f, lag=min(f.lag + steps, self._long_ago)) for f in state.flights)
         return (), replace(state, flights=frozenset(aged))
@@ -205,7 +213,12 @@ class _Synchronizer:
         if handed := {(a.buffer, a.as_producer) for a in block.accesses if a.by == "handoff"}:
             gone = frozenset(a for a in state.unordered if (a.buffer, a.as_producer) in handed)
             unfenced = state.unfenced - {name for name, _ in handed}
-            return _State(state.flights, state.unordered - gone, state.handed | gone, unfenced)
+            return replace(
+                state,
+                unordered=state.unordered - gone,
+                handed=state.handed | gone,
+                unfenced=unfenced,
+            )
         if running := tuple(a for a in block.accesses if a.by == "wgmma"):
             older = {replace(f, newer=min(f.newer + 1, _MOST_NEWER)) for f in state.flights}
             state = replace(state, flights=frozenset({*older, _Flight(running, block.lag, 0)}))
@@ -215,8 +228,12 @@ class _Synchronizer:
             for a in done
             if a.writes and a.by != "tma" and self._program.buffers[a.buffer].space == "shared"
         }
+        assigned = {a.buffer for a in block.accesses if a.writes and a.buffer in self._registers}
         return replace(
-            state, unordered=state.unordered | set(done), unfenced=state.unfenced | written
+            state,
+            unordered=state.unordered | set(done),
+            unfenced=state.unfenced | written,
+            unpinned=(state.unpinned | assigned) - {access.buffer for access in running},
         )
 
     def _barrier(self, block: Block) -> Body:

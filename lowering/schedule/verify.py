@@ -172,7 +172,7 @@ def _check_warpgroups(plan: Plan, role: WSRole) -> None:
 
 def _check_teams(plan: Plan, role: WSRole) -> None:
     def refuse(rule: str, step: Step | None = None) -> ScheduleError:
-        where = step and (step.node or step.entry).where
+        where = (step.node or step.entry).where if step else None
         problem = f"Role {role.name!r} has {role.teams} teams, so {rule}."
         return ScheduleError(problem, role.where, where)
 
