@@ -1,4 +1,5 @@
 import functools
+import linecache
 import os
 import shutil
 import tempfile
@@ -18,6 +19,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    # Accepting a golden rewrites its file, and tile programs are traced from their source lines.
+    for path in {str(item.path) for item in items}:
+        linecache.cache[path] = (0, None, linecache.getlines(path), path)
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         return
     for item in items:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ def measure(
 ) -> Iterator[Result]:
     a, b = operands(layout, m, n, k, device)
     torch.compiler.reset()
-    options = {"timed_candidates": CANDIDATES}
+    options: dict[str, Any] = {"timed_candidates": CANDIDATES}
     timed = torch.compile(_product, backend="tilescale", options=options, dynamic=False)
     contenders: timing.Contenders = {
         "first choice": lambda: torch.ops.tilescale.gemm(a, b),

@@ -36,9 +36,9 @@ from torch_tilescale.lowering.select import matrix_stores, tma, vectors
 from torch_tilescale.lowering.select.elementwise import (
     Scalars,
     lower_fill,
-    lower_parallel,
     lower_scan,
 )
+from torch_tilescale.lowering.select.parallel import lower_parallel
 from torch_tilescale.lowering.select.site import Needs, Site
 from torch_tilescale.lowering.select.wgmma import lower_gemm
 

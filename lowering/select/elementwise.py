@@ -1,4 +1,4 @@
-"""Work that threads do element by element: scalar statements, parallel loops, fills, scans."""
+"""Work that threads do element by element: scalar statements, fills and scans."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +12,6 @@ from torch_tilescale.lowering.ir.nodes import (
     Declare,
     Fill,
     For,
-    Let,
-    Parallel,
     Scan,
     Stmt,
     Store,
@@ -45,7 +43,9 @@ class Scalars:
 
     def value(self, expr: Expr) -> Expr:
         def load(old: Expr) -> Expr:
-            buffer = self._site.program.buffers[old.source.name]
+            buffer = self._site.program.buffers.get(old.source.name)
+            if buffer is None:  # Registers that instruction selection has added.
+                return old
             if buffer.space == "fragment":
                 return self._site.flat(buffer).load(self._register(buffer, old.indices))
             return self._site.read(buffer, list(old.indices))
@@ -105,23 +105,6 @@ def is_first_copy(site: Site, layout: FragmentLayout) -> Expr:
 def one_thread_each(shape: Sequence[int]) -> FragmentLayout:
     """For a local array, every thread visits every element."""
     return coalesced(shape, threads=1, vector=1)
-
-
-def lower_parallel(site: Site, loop: Parallel) -> Body:
-    layout = site.layouts[loop.key]
-    buffers, first_copy = site.program.buffers, is_first_copy(site, layout)
-    uses_fragments = any(buffers[name].space == "fragment" for name in walk.touches(loop.body))
-    # Only a fragment has copies in several threads, which must all run the iteration.
-    by_all = any(buffers[name].space == "fragment" for name in walk.writes(loop.body))
-
-    def iteration(register: Expr, indices: list[Expr]) -> Body:
-        first = dict(zip(loop.axes, map(scalar.lift, layout.element(0, register)), strict=True))
-        bound = zip(loop.axes, indices, loop.extents, strict=True)
-        lets = [Let(axis, index, (0, extent - 1)) for axis, index, extent in bound]
-        return (*lets, *Scalars(site, first, first_copy if by_all else True).body(loop.body))
-
-    body = for_each_run(site, layout, 1, iteration, in_registers=uses_fragments)
-    return body if by_all else when(first_copy, body)
 
 
 def lower_fill(site: Site, fill: Fill) -> Body:

@@ -1,0 +1,210 @@
+// T.WSSchedule(
+//     num_warps=8,
+//     roles=[
+//         T.WSRole('producer', warps_lo=0, warps_hi=1),
+//         T.WSRole('consumer', warps_lo=4, warps_hi=8),
+//     ],
+//     pipelines=[
+//         T.WSPipeline('a_tile_b_tile', ['a_tile', 'b_tile'], depth=8),
+//     ],
+//     scopes=[
+//         T.WSScope(T.WSScope.ROOT, {
+//             'producer': [
+//                 'loop_k',
+//             ],
+//             'consumer': [
+//                 'fill_acc',
+//                 'loop_k',
+//                 'copy_c',
+//             ],
+//         }),
+//         T.WSScope('loop_k', {
+//             'producer': [
+//                 T.WSSync.producer_acquire('a_tile_b_tile'),
+//                 'copy_a_tile',
+//                 'copy_b_tile',
+//                 T.WSSync.producer_commit('a_tile_b_tile'),
+//             ],
+//             'consumer': [
+//                 T.WSSync.consumer_wait('a_tile_b_tile'),
+//                 'gemm_acc',
+//                 T.WSSync.consumer_release('a_tile_b_tile', delay=1),
+//             ],
+//         }),
+//     ],
+//     grid=T.WSGrid(panel=16),
+//     store_depth=4,
+// )
+
+#include "tilescale.cuh"
+
+TS_DEVICE void wgmma_64x64_f16_tt(float* d, uint64_t a, uint64_t b, int accumulate) {
+#ifdef TS_EMULATOR
+  ts::wgmma_ss<64, half, 1, 1>(d, a, b, accumulate);
+#else
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, "
+      "%4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, "
+      "%27, %28, %29, %30, %31}, %32, %33, p, 1, 1, 1, 1; } "
+      : TS_ACC4(d,0), TS_ACC4(d,4), TS_ACC4(d,8), TS_ACC4(d,12), TS_ACC4(d,16), TS_ACC4(d,20), TS_ACC4(d,24),
+        TS_ACC4(d,28)
+      : "l"(a), "l"(b), "r"(accumulate));
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) gemm_kernel(const __grid_constant__ CUtensorMap a_map, const __grid_constant__ CUtensorMap b_map, const __grid_constant__ CUtensorMap c_map, int a_batch, int K, int M, int b_batch, int N) {
+  half* a_tile = ((half*)((void*)ts::shared_memory(0)));
+  half* b_tile = ((half*)((void*)ts::shared_memory(131072)));
+  ushort* consumer_staging = ((ushort*)((void*)ts::shared_memory(196608)));
+  uint64_t* a_tile_b_tile_empty = ((uint64_t*)((void*)ts::shared_memory(229376)));
+  uint64_t* a_tile_b_tile_full = ((uint64_t*)((void*)ts::shared_memory(229440)));
+  if (ts::warp_index() == 1) {
+    if (ts::elect_one()) {
+      ts::prefetch_map(((unsigned long long)(&(a_map))));
+      ts::prefetch_map(((unsigned long long)(&(b_map))));
+      ts::prefetch_map(((unsigned long long)(&(c_map))));
+    }
+  }
+  int warp = ts::warp_index();
+  int m_count = ((M + 127) >> 7);
+  int n_count = ((N + 63) >> 6);
+  int block = ts::block_index();
+  if (warp == 0) {
+    if (ts::elect_one()) {
+      #pragma unroll
+      for (int slot = 0; slot < 8; ++slot) {
+        ts::mbarrier_init((&(a_tile_b_tile_full[slot])), 1);
+      }
+      #pragma unroll
+      for (int slot2 = 0; slot2 < 8; ++slot2) {
+        ts::mbarrier_init((&(a_tile_b_tile_empty[slot2])), 4);
+      }
+      ts::fence_barrier_init();
+    }
+    ts::sync_warp();
+  }
+  ts::sync_block();
+  if (warp < 4) {
+    if (warp < 1) {
+      // Role producer: warps 0 to 0, one thread.
+      if (ts::elect_one()) {
+        alignas(16) int a_tile_b_tile_filling[1];
+        a_tile_b_tile_filling[0] = 0;
+        int plane = (m_count * n_count);
+        int in_plane = ts::remainder(block, plane);
+        int panel = ts::quotient(in_plane, (n_count * 16));
+        int in_panel = (in_plane - ((panel * n_count) * 16));
+        int panel_width = min((m_count - (panel * 16)), 16);
+        int panel_step = ts::quotient(in_panel, panel_width);
+        int m = (((panel * 16) + in_panel) - (panel_step * panel_width));
+        int n = (((panel & 1) == 0) ? panel_step : ((n_count - panel_step) - 1));
+        int z = ts::quotient(block, plane);
+        int k_end = ((K + 63) >> 6);
+        for (int k = 0; k < k_end; ++k) {
+          ts::wait((&(a_tile_b_tile_empty[ts::ring_slot<8>(a_tile_b_tile_filling[0])])), (ts::ring_phase<8>(a_tile_b_tile_filling[0]) ^ 1));
+          // copy_a_tile
+          ts::expect_bytes((&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_filling[0])])), 16384);
+          #pragma unroll
+          for (int box = 0; box < 2; ++box) {
+            ts::tma_load((&(a_tile[((ts::ring_slot<8>(a_tile_b_tile_filling[0]) * 8192) + (box * 4096))])), ((unsigned long long)(&(a_map))), (&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_filling[0])])), ((m * 128) + (box * 64)), (k * 64), min(z, (a_batch - 1)));
+          }
+          // copy_b_tile
+          ts::expect_bytes((&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_filling[0])])), 8192);
+          ts::tma_load((&(b_tile[(ts::ring_slot<8>(a_tile_b_tile_filling[0]) * 4096)])), ((unsigned long long)(&(b_map))), (&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_filling[0])])), (n * 64), (k * 64), min(z, (b_batch - 1)));
+          ts::arrive((&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_filling[0])])));
+          a_tile_b_tile_filling[0] = ts::ring_next<8>(a_tile_b_tile_filling[0]);
+        }
+      }
+    }
+  } else {
+    // Role consumer: warps 4 to 7, together.
+    int role_warp = (warp - 4);
+    int thread = (ts::thread_index() - 128);
+    alignas(16) int a_tile_b_tile_reading[1];
+    a_tile_b_tile_reading[0] = 0;
+    alignas(16) int a_tile_b_tile_released[1];
+    a_tile_b_tile_released[0] = 0;
+    int plane2 = (m_count * n_count);
+    int in_plane2 = ts::remainder(block, plane2);
+    int panel2 = ts::quotient(in_plane2, (n_count * 16));
+    int in_panel2 = (in_plane2 - ((panel2 * n_count) * 16));
+    int panel_width2 = min((m_count - (panel2 * 16)), 16);
+    int panel_step2 = ts::quotient(in_panel2, panel_width2);
+    int m2 = (((panel2 * 16) + in_panel2) - (panel_step2 * panel_width2));
+    int n2 = (((panel2 & 1) == 0) ? panel_step2 : ((n_count - panel_step2) - 1));
+    int z2 = ts::quotient(block, plane2);
+    alignas(16) float acc[64];
+    int k_end2 = ((K + 63) >> 6);
+    if (0 < k_end2) {
+      ts::wait((&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_reading[0])])), ts::ring_phase<8>(a_tile_b_tile_reading[0]));
+      // gemm_acc
+      uint64_t a_tile_descriptor = ts::matrix_descriptor<128, 8192>((&(a_tile[(ts::ring_slot<8>(a_tile_b_tile_reading[0]) * 8192)])));
+      uint64_t b_tile_descriptor = ts::matrix_descriptor<128, 8192>((&(b_tile[(ts::ring_slot<8>(a_tile_b_tile_reading[0]) * 4096)])));
+      ts::pin<64>((&(acc[0])));
+      ts::wgmma_fence();
+      #pragma unroll
+      for (int depth = 0; depth < 4; ++depth) {
+        #pragma unroll
+        for (int strip = 0; strip < 2; ++strip) {
+          wgmma_64x64_f16_tt((&(acc[(strip * 32)])), ts::advance(a_tile_descriptor, ((strip * 8192) + (depth * 2048))), ts::advance(b_tile_descriptor, (depth * 2048)), (depth > 0));
+        }
+      }
+      ts::wgmma_commit();
+      a_tile_b_tile_reading[0] = ts::ring_next<8>(a_tile_b_tile_reading[0]);
+      for (int k2 = 1; k2 < k_end2; ++k2) {
+        ts::wait((&(a_tile_b_tile_full[ts::ring_slot<8>(a_tile_b_tile_reading[0])])), ts::ring_phase<8>(a_tile_b_tile_reading[0]));
+        // gemm_acc
+        uint64_t a_tile_descriptor2 = ts::matrix_descriptor<128, 8192>((&(a_tile[(ts::ring_slot<8>(a_tile_b_tile_reading[0]) * 8192)])));
+        uint64_t b_tile_descriptor2 = ts::matrix_descriptor<128, 8192>((&(b_tile[(ts::ring_slot<8>(a_tile_b_tile_reading[0]) * 4096)])));
+        ts::pin<64>((&(acc[0])));
+        ts::wgmma_fence();
+        #pragma unroll
+        for (int depth2 = 0; depth2 < 4; ++depth2) {
+          #pragma unroll
+          for (int strip2 = 0; strip2 < 2; ++strip2) {
+            wgmma_64x64_f16_tt((&(acc[(strip2 * 32)])), ts::advance(a_tile_descriptor2, ((strip2 * 8192) + (depth2 * 2048))), ts::advance(b_tile_descriptor2, (depth2 * 2048)), (bool)1);
+          }
+        }
+        ts::wgmma_commit();
+        a_tile_b_tile_reading[0] = ts::ring_next<8>(a_tile_b_tile_reading[0]);
+        ts::wgmma_wait<1>();
+        ts::sync_warp();
+        if (ts::elect_one()) {
+          ts::arrive((&(a_tile_b_tile_empty[ts::ring_slot<8>(a_tile_b_tile_released[0])])));
+        }
+        a_tile_b_tile_released[0] = ts::ring_next<8>(a_tile_b_tile_released[0]);
+      }
+      ts::wgmma_wait<0>();
+      ts::pin<64>((&(acc[0])));
+      ts::sync_warp();
+      if (ts::elect_one()) {
+        ts::arrive((&(a_tile_b_tile_empty[ts::ring_slot<8>(a_tile_b_tile_released[0])])));
+      }
+      a_tile_b_tile_released[0] = ts::ring_next<8>(a_tile_b_tile_released[0]);
+    } else {
+      // fill_acc
+      #pragma unroll
+      for (int part = 0; part < 64; ++part) {
+        acc[part] = 0x0p+0f/*0.000000e+00*/;
+      }
+    }
+    // copy_c
+    ts::tma_store_wait_read<0>();
+    #pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      int slot_start = (((role_warp * 4) + (piece & 3)) * 1024);
+      ts::sync_warp();
+      #pragma unroll
+      for (int square = 0; square < 4; ++square) {
+        ts::stmatrix((&(consumer_staging[((slot_start + ((thread & 15) * 64)) + (((square * 16) + (((thread & 31) >> 4) * 8)) ^ ((thread & 7) * 8)))])), ts::pack<half>(acc[(((piece * 4) + square) * 8)], acc[((((piece * 4) + square) * 8) + 1)]), ts::pack<half>(acc[((((piece * 4) + square) * 8) + 2)], acc[(((((piece * 4) + square) * 8) + 2) + 1)]), ts::pack<half>(acc[((((piece * 4) + square) * 8) + 4)], acc[(((((piece * 4) + square) * 8) + 4) + 1)]), ts::pack<half>(acc[((((piece * 4) + square) * 8) + 6)], acc[(((((piece * 4) + square) * 8) + 6) + 1)]));
+      }
+      ts::fence_proxy_async();
+      ts::sync_warp();
+      if (ts::elect_one()) {
+        ts::tma_store((&(consumer_staging[slot_start])), ((unsigned long long)(&(c_map))), (n2 * 64), (((m2 * 128) + (piece * 64)) + (role_warp * 16)), z2);
+        ts::tma_store_commit();
+      }
+    }
+    ts::tma_store_wait_read<0>();
+  }
+}
