@@ -13,6 +13,7 @@ from benchmarks.runner import run_group
 
 GROUPS = {
     "gemm": "GEMM against cuBLAS",
+    "attention": "Attention against cuDNN",
     "choice": "GEMM: the first choice against the best measured candidate",
     "programs": "Users' tile programs: the chosen schedule against the others",
     "unaligned": "A GEMM of odd width against Inductor",

@@ -19,6 +19,12 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     torch.library.register_fake(f"tilescale::{name}", fake, lib=_LIBRARY)
 
 
+def define_composite(schema: str, run: Callable[..., Any]) -> None:
+    """`run` only calls other ops, which give this one its autograd and its fake results."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _implement(name, run, "CompositeImplicitAutograd")
+
+
 def set_autograd(name: str, kernel: Callable[..., Any]) -> None:
     """`kernel` takes the dispatch keys, and then the op's arguments."""
     _implement(name, kernel, "Autograd", with_keyset=True)

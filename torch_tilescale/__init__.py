@@ -17,6 +17,7 @@ from torch_tilescale.lowering.errors import (
     ScheduleError,
     TileScaleError,
 )
+from torch_tilescale.ops import attention as _attention  # noqa: F401
 from torch_tilescale.ops import gemm as _gemm  # noqa: F401
 from torch_tilescale.runtime.errors import ArgumentError, BuildError, DeviceError
 

@@ -1,0 +1,47 @@
+"""The public op: folds SDPA's shapes into (batch, heads, length, head size), and back.
+
+It is written in torch's own ops, so autograd sums the gradient of whatever was broadcast.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_tilescale._torch_private import is_known
+from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, heads_of
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    batch, heads, kv_heads, rank = check(q, k, v, attn_mask, scale)
+    if is_known(q.shape[-1] == 0):  # Every score is an empty sum, and the result is not empty.
+        q, k = pad(q, (0, HEAD_SIZE_STEP)), pad(k, (0, HEAD_SIZE_STEP))
+    q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
+    if attn_mask is not None and attn_mask.dim() > 3 and len(batch) > 1:
+        attn_mask = _fold_mask(attn_mask, batch)
+    forward = torch.ops.tilescale._attention_forward.default
+    out: Tensor = forward(q, k, v, attn_mask, is_causal, scale)[0]
+    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _fold(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    own_heads = heads_of(tensor)
+    has_heads = is_known(own_heads == heads)
+    if has_heads and tensor.dim() == 4 and len(batch) == 1 and is_known(tensor.size(0) == batch[0]):
+        return tensor
+    if not has_heads and not is_known(own_heads == 1):
+        tensor = tensor.repeat_interleave(heads // own_heads, dim=-3)
+    return tensor.expand(*(batch or (1,)), heads, *tensor.shape[-2:]).flatten(0, -4)
+
+
+def _fold_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Leaves the last three dimensions unexpanded, since flattening may copy."""
+    if not all(is_known(size == 1) for size in mask.shape[:-3]):
+        mask = mask.expand(*batch, *mask.shape[-3:])
+    return mask.flatten(0, -4)
