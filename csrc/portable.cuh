@@ -30,16 +30,13 @@ TS_DEVICE uint64_t advance(uint64_t descriptor, int bytes) {
   return (descriptor & 0xffffffff00000000ull) | (uint(descriptor) + uint(bytes >> 4));
 }
 
-// Two 16-bit values in one register; `low` lands in the low half.
-template <typename T> TS_DEVICE uint join(T low, T high) { return uint(low.bits) | uint(high.bits) << 16; }
-
 // wgmma takes a 16-bit operand as pairs in 32-bit registers.
 TS_DEVICE uint* as_words(void* pairs) { return static_cast<uint*>(pairs); }
 
+TS_DEVICE uint word_at(void* pair) { return *as_words(pair); }
+
 template <typename T> TS_DEVICE void round_pair(T* pair, float low, float high) {
-  const uint packed = pack<T>(low, high);
-  pair[0].bits = ushort(packed);
-  pair[1].bits = ushort(packed >> 16);
+  *as_words(pair) = pack<T>(low, high);
 }
 
 // For operands that are known not to be negative: unsigned division takes fewer instructions.

@@ -20,6 +20,7 @@ from torch_tilescale.lowering.machine import H100, WARP
 from torch_tilescale.lowering.passes.check import check
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
+from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.operations import split_operations
@@ -54,6 +55,7 @@ def verify_schedule(program: Program) -> Program:
 
 ANALYSES: tuple[Pass, ...] = (
     check,  # shapes, types and regions are sound
+    mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine
 )

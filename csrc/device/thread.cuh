@@ -17,6 +17,9 @@ TS_DEVICE bool elect_one() {
   return elected;
 }
 
+// The value of the lane whose number differs from this one's in the bits of `mask`.
+template <typename T> TS_DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+
 TS_DEVICE void sync_warp() { __syncwarp(); }
 TS_DEVICE void sync_block() { __syncthreads(); }
 

@@ -34,6 +34,12 @@ struct half {
 
 namespace ts {
 
+// Within 2 units in the last place. Subnormal results become 0.
+TS_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Rounds two floats to T in one instruction; `low` lands in the low half.
 template <typename T> TS_DEVICE uint pack(float low, float high);
 

@@ -14,6 +14,21 @@ template <int Pending> TS_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+// Ends a basic block, with a loop that never runs: ptxas moves a wait anywhere within one.
+TS_DEVICE void hold_order() {
+  asm volatile(
+      "{ .reg .pred never; .reg .u32 rows; mov.u32 rows, %nctaid.y; setp.eq.u32 never, rows, 2;\n"
+      "AGAIN: @never nanosleep.u32 0; @never bra.uni AGAIN; }" ::: "memory");
+}
+
+// The same descriptor, as a new value. Otherwise every descriptor derived from it would be computed
+// outside the loop, and held in registers.
+TS_DEVICE uint64_t afresh(uint64_t descriptor) {
+  uint low = uint(descriptor);
+  asm volatile("" : "+r"(low));
+  return (descriptor & 0xffffffff00000000ull) | low;
+}
+
 // Stops the compiler from moving uses of these registers across a fence or a wait.
 template <int Count> TS_DEVICE void pin(float* registers) {
 #pragma unroll

@@ -58,3 +58,7 @@ inline float __expf(float x) { return expf(x); }
 inline float __logf(float x) { return logf(x); }
 inline float __log2f(float x) { return log2f(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+
+namespace ts {
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+}  // namespace ts

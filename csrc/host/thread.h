@@ -10,6 +10,7 @@ TS_EXPORT void named_barrier(int id, int threads, bool waits);
 TS_EXPORT void grow_registers(int count);
 TS_EXPORT void shrink_registers(int count);
 TS_EXPORT void count_loop_step();
+TS_EXPORT uint shuffle_xor(uint bits, int mask);
 }  // namespace host
 
 TS_EXPORT int thread_index();
@@ -17,6 +18,10 @@ TS_EXPORT int block_index();
 TS_EXPORT int block_count();
 TS_EXPORT int warp_index();
 TS_EXPORT bool elect_one();
+
+template <typename T> T shuffle_xor(T value, int mask) {
+  return __builtin_bit_cast(T, host::shuffle_xor(__builtin_bit_cast(uint, value), mask));
+}
 
 TS_EXPORT void sync_warp();
 TS_EXPORT void sync_block();

@@ -16,7 +16,7 @@ template <typename... Int> Coordinates coordinates_of(Int... values) { return {s
 
 TS_EXPORT void tma_load(void* dst, uint64_t map, uint64_t* barrier, Coordinates origin);
 TS_EXPORT void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Coordinates origin);
-TS_EXPORT void tma_store(const void* src, uint64_t map, Coordinates origin);
+TS_EXPORT void tma_store(const void* src, uint64_t map, Coordinates origin, bool adds);
 TS_EXPORT void tma_store_wait_read(int pending);
 
 }  // namespace host
@@ -33,7 +33,11 @@ void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, In
 }
 
 template <typename... Int> void tma_store(const void* src, uint64_t map, Int... coordinates) {
-  host::tma_store(src, map, host::coordinates_of(coordinates...));
+  host::tma_store(src, map, host::coordinates_of(coordinates...), false);
+}
+
+template <typename... Int> void tma_add(const void* src, uint64_t map, Int... coordinates) {
+  host::tma_store(src, map, host::coordinates_of(coordinates...), true);
 }
 
 TS_EXPORT void tma_store_commit();

@@ -18,6 +18,8 @@ TS_EXPORT void wgmma_fence();
 TS_EXPORT void wgmma_commit();
 template <int Pending> void wgmma_wait() { host::wgmma_wait(Pending); }
 
+inline uint64_t afresh(uint64_t descriptor) { return descriptor; }
+inline void hold_order() {}
 template <int Count> void pin(float* registers) { asm volatile("" ::"r"(registers) : "memory"); }
 template <int Count> void pin(uint* registers) { asm volatile("" ::"r"(registers) : "memory"); }
 

@@ -117,12 +117,14 @@ class Store(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Copy(Stmt):
-    """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use."""
+    """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use.
+    With `atomic`, the elements are added to `dst`'s."""
 
     src: Region
     dst: Region
     prefer: Engine | None = None
     engine: Engine = "tma"
+    atomic: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +142,17 @@ class Scan(Stmt):
     operator: Literal["sum", "max"]
     dim: int | None
     reverse: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stmt):
+    """Combines `src` along `dim`; unless `clear`, with what `dst` holds too."""
+
+    src: Region
+    dst: Region
+    operator: Literal["sum", "max"]
+    dim: int
+    clear: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Gemm,
     If,
     Let,
+    Reduce,
     Region,
     Role,
     Scan,
@@ -140,8 +141,12 @@ def loaded(exprs: Iterable[Expr]) -> set[str]:
 
 def own_reads(stmt: Stmt) -> set[str]:
     names = loaded(expressions(stmt))
-    if isinstance(stmt, (Copy, Scan)):
+    if isinstance(stmt, (Copy, Scan, Reduce)):
         names.add(stmt.src.buffer.name)
+        if (isinstance(stmt, Copy) and stmt.atomic) or (
+            isinstance(stmt, Reduce) and not stmt.clear
+        ):
+            names.add(stmt.dst.buffer.name)
     elif isinstance(stmt, Gemm):
         names |= {stmt.a.buffer.name, stmt.b.buffer.name}
         if scalar.as_int(stmt.clear) != 1:
@@ -153,7 +158,7 @@ def own_reads(stmt: Stmt) -> set[str]:
 
 def target(stmt: Stmt) -> Region | None:
     """The region that a statement itself writes."""
-    if isinstance(stmt, (Copy, Fill, Scan)):
+    if isinstance(stmt, (Copy, Fill, Scan, Reduce)):
         return stmt.dst
     if isinstance(stmt, Gemm):
         return stmt.c

@@ -61,6 +61,10 @@ class FragmentLayout:
         last = self.digits[-1][-1] if self.digits and self.digits[-1] else None
         return last.extent if last and not last.in_thread and last.stride == 1 else 1
 
+    def lane_digits(self, dim: int) -> list[Digit]:
+        """The digits by which threads share a dimension."""
+        return [digit for digit in self.digits[dim] if digit.in_thread]
+
     def element(self, thread: Any, register: Any) -> list[Any]:
         """The indices of the element that this thread holds in this register."""
         indices = []
@@ -156,8 +160,11 @@ def warpgroup_split(layout: FragmentLayout) -> tuple[int, int] | None:
     return None
 
 
-def coalesced(shape: Sequence[int], threads: int, vector: int) -> FragmentLayout:
-    """Neighbouring threads hold neighbouring runs of up to `vector` elements."""
+def coalesced(
+    shape: Sequence[int], threads: int, vector: int, most_in_row: int = 0
+) -> FragmentLayout:
+    """Neighbouring threads hold neighbouring runs of up to `vector` elements. `most_in_row` limits
+    the threads along the last dimension."""
     shape = tuple(shape)
     while vector > 1 and (not shape or shape[-1] % vector or math.prod(shape) < threads * vector):
         vector //= 2
@@ -166,6 +173,7 @@ def coalesced(shape: Sequence[int], threads: int, vector: int) -> FragmentLayout
     for dim in reversed(range(len(shape))):
         run = vector if dim == len(shape) - 1 else 1
         count, free = shape[dim] // run, threads // thread_stride
+        free = math.gcd(free, most_in_row) if dim == len(shape) - 1 else free
         used = math.gcd(count, free)
         if math.prod(shape[:dim]) < free // used or used < min(8, count // 2):
             # Too few threads divide it evenly, so let some of them hang over the edge.

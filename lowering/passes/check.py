@@ -17,6 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
     If,
     Parallel,
     Program,
+    Reduce,
     Region,
     Scan,
     Stmt,
@@ -27,7 +28,7 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
 from torch_tilescale.lowering.machine import WGMMA_DEPTH, WGMMA_ROWS
 
-TILE_OPERATIONS = (Copy, Fill, Gemm, Scan, Parallel)
+TILE_OPERATIONS = (Copy, Fill, Gemm, Scan, Reduce, Parallel)
 
 
 def check(program: Program) -> Program:
@@ -71,7 +72,9 @@ def _check_body(
             _check_copy(stmt)
         elif isinstance(stmt, Gemm):
             _check_gemm(stmt)
-        elif isinstance(stmt, Store) and stmt.atomic:
+        elif isinstance(stmt, Reduce):
+            _check_reduce(stmt)
+        if isinstance(stmt, (Store, Copy)) and stmt.atomic:
             _check_atomic(stmt)
         parallel = in_parallel or isinstance(stmt, Parallel)
         _check_body(program, bounds, walk.children(stmt), parallel, _taken_inside(stmt, taken))
@@ -136,8 +139,28 @@ def _check_copy(stmt: Copy | Scan) -> None:
         raise ProgramError(f"A scan gives numbers, and {dst.buffer.name} is bool.", stmt.where)
 
 
-def _check_atomic(stmt: Store) -> None:
-    buffer = stmt.buffer
+def _check_reduce(reduce: Reduce) -> None:
+    src, dst, dim = reduce.src.buffer, reduce.dst.buffer, reduce.dim
+    for buffer in (src, dst):
+        if buffer.space != "fragment" or buffer.dtype not in (*HALF_FLOATS, "float32", "int32"):
+            raise ProgramError(
+                f"A reduction takes fragments of int32 or of floats up to 32 bits, and "
+                f"{buffer.name} is {buffer.space} {buffer.dtype}.",
+                reduce.where,
+            )
+    kept = (*src.extents[:dim], 1, *src.extents[dim + 1 :])
+    if dst is src or dst.extents not in (kept, kept[:dim] + kept[dim + 1 :]):
+        raise ProgramError(
+            f"Reducing {src.name}{src.extents} along dimension {dim} needs another fragment of "
+            f"shape {kept}, with or without that 1, and got {dst.name}{dst.extents}.",
+            reduce.where,
+        )
+
+
+def _check_atomic(stmt: Store | Copy) -> None:
+    buffer = stmt.buffer if isinstance(stmt, Store) else stmt.dst.buffer
+    if isinstance(stmt, Copy) and stmt.src.buffer.space != "fragment":
+        raise ProgramError("T.atomic_add adds a number or a fragment.", stmt.where)
     if buffer.space not in ("global", "shared") or buffer.dtype not in ("float32", "int32"):
         raise ProgramError(
             f"T.atomic_add needs global or shared float32 or int32, and {buffer.name} is "

@@ -18,6 +18,7 @@ from torch_tilescale.lowering.schedule.budgets import (
     warpgroup_budgets,
 )
 from torch_tilescale.lowering.schedule.drafts import Draft, drafts
+from torch_tilescale.lowering.schedule.feeds import find_feeds
 from torch_tilescale.lowering.schedule.model import WSGrid
 from torch_tilescale.lowering.schedule.plan import Plan
 from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Rejected
@@ -35,9 +36,10 @@ _PANEL_TILES = 16
 _CLUSTER = 2
 # What ptxas wants beyond the tiles: to work without spilling, to keep global loads in flight too,
 # and before it is no longer worth taking registers from the producer.
-_WORKING_REGISTERS, _LOADING_REGISTERS, _AMPLE_REGISTERS = 36, 56, 48
+_WORKING_REGISTERS, _LOADING_REGISTERS, _AMPLE_REGISTERS = 24, 56, 48
 
 _Layouts = Mapping[str, FragmentLayout]
+_Fit = tuple[Plan, tuple[SharedBlock, ...]]
 
 
 def list_options(program: Program, specialize: bool = True) -> Options:
@@ -53,7 +55,12 @@ class _Lister:
 
     def options(self, specialize: bool) -> Options:
         errors: dict[Draft, CompileError] = {}
-        tiers = list(drafts(self._outline, specialize))
+        feeds = find_feeds(self._outline)
+        unpiped = [
+            Rejected(f"a pipeline for {name}", f"It has none, since {why}.")
+            for name, why in feeds.obstacles
+        ]
+        tiers = list(drafts(self._outline, feeds, specialize))
         for tier, may_spill in [(tier, last) for last in (False, True) for tier in tiers]:
             for draft in tier:
                 try:
@@ -62,7 +69,7 @@ class _Lister:
                     errors[draft] = error
             if self._candidates:
                 rejected = (Rejected(d.describe(), error.problem) for d, error in errors.items())
-                return Options(self._outline, tuple(self._candidates), tuple(rejected))
+                return Options(self._outline, tuple(self._candidates), (*unpiped, *rejected))
         # The plainest draft with the program's own thread count tells the user most.
         asked = self._outline.threads // WARP
         raise errors[min(errors, key=lambda d: (d.warps != asked, len(d.feeds.feeds)))]
@@ -96,17 +103,29 @@ class _Lister:
         barrier_ids(plan, H100)
         operations = [node.id for node in plan.operations(draft.consumer)]
         staged = staged_stores(self._program, operations, layouts)
-        fitting = list(self._deepest(draft, staged))
-        # A deeper ring adds no deadlock and no race, and the winner is verified again anyway.
-        shallowest = min(plan, fitting[0][0], key=_depth)
-        check_rules(shallowest)
-        replay(shallowest)
+        fitting = self._fitting(draft, staged)
+        # Past the depth at which all its lags are on, a deeper ring adds no deadlock and no race.
+        for probe in {
+            min(_depth(p), _USEFUL_DEPTH): min(plan, p, key=_depth) for p, _ in fitting
+        }.values():
+            check_rules(probe)
+            replay(probe)
         for plan, blocks in fitting:
             self._add_grids(draft, plan, _resident(plan, blocks, held + _AMPLE_REGISTERS))
 
-    def _deepest(
-        self, draft: Draft, staged: set[str]
-    ) -> Iterator[tuple[Plan, tuple[SharedBlock, ...]]]:
+    def _fitting(self, draft: Draft, staged: set[str]) -> list[_Fit]:
+        """An outer ring gives up its spare slot, if the inner one is short of space."""
+        fitting = list(self._deepest(draft, staged))
+        has_outer = not all(draft.feeds.is_innermost(feed.scope) for feed in draft.feeds.feeds)
+        least_staged = min(plan.schedule.store_depth for plan, _ in fitting)
+        cramped = _depth(fitting[-1][0]) < _USEFUL_DEPTH and (
+            least_staged == 1 or _depth(fitting[-1][0]) == 1
+        )
+        if has_outer and draft.specialized and cramped:
+            return list(self._deepest(replace(draft, looks_ahead=False), staged))
+        return fitting
+
+    def _deepest(self, draft: Draft, staged: set[str]) -> Iterator[_Fit]:
         """Each split of shared memory between rings and staging that no other beats on both."""
         storage = self._outline.storage
         inner = [feed for feed in draft.feeds.feeds if draft.feeds.is_innermost(feed.scope)]
@@ -138,13 +157,15 @@ class _Lister:
         reused = [axis for axis in axes if any(axis not in load.axes for load in loads)]
         facts = [draft.describe(), *[f"depth {_depth(plan)}"] * bool(schedule.pipelines)]
         facts.append(f"store depth {schedule.store_depth}")
-        panel = _PANEL_TILES if len(reused) == 2 else 0
-        grids = {"": replace(schedule.grid, panel=panel)}
+        uneven = any(node.is_loop and 0 in node.axes for node in self._outline.root.walk())
+        panel = _PANEL_TILES if len(reused) == 2 and not uneven else 0
+        in_order = replace(schedule.grid, panel=panel, paired=uneven and draft.specialized)
+        grids = {"long and short tiles paired" if in_order.paired else "": in_order}
         if draft.specialized and draft.teams == 1:
             grids["one tile a block"] = WSGrid(panel=panel)
         for axis in reused if draft.specialized else ():
             grids[f"cluster of {_CLUSTER} along axis {axis}"] = replace(
-                schedule.grid,
+                in_order,
                 panel=panel // (1 if axis else _CLUSTER),
                 cluster=_CLUSTER,
                 cluster_axis=axis,

@@ -122,7 +122,10 @@ class _Classifier:
 
     def _against_store(self, copy: Copy, loops: tuple[Stmt, ...]) -> Iterator[str]:
         src, dst = copy.src.buffer, copy.dst.buffer
-        if not (dst.dtype in HALF_FLOATS if src.space == "fragment" else src.dtype == dst.dtype):
+        if copy.atomic:
+            if not src.dtype == dst.dtype == "float32":
+                yield "TMA adds only float32 to float32"
+        elif not (dst.dtype in HALF_FLOATS if src.space == "fragment" else src.dtype == dst.dtype):
             yield "TMA stores fragments as 16-bit floats, and shared tiles without conversion"
         if src.space not in ("shared", "fragment"):
             yield "it does not start from a shared tile or a fragment"
@@ -137,7 +140,8 @@ class _Classifier:
             for stmt in walk.walk(self._program.body)
             if dst.name in walk.own_reads(stmt) or ((to := walk.target(stmt)) and to.buffer is dst)
         ]
-        if users != [copy] or not all(self._moves_on(copy.dst, loop) for loop in loops):
+        apart = copy.atomic or all(self._moves_on(copy.dst, loop) for loop in loops)
+        if users != [copy] or not apart:
             yield f"other accesses to {dst.name} may touch the same elements"
 
     def _moves_on(self, region: Region, loop: Stmt) -> bool:

@@ -21,7 +21,8 @@ class TileOrder:
         extents = [tirx.max(n, 0) if self._bounds.range(n)[0] < 0 else n for n in program.grid]
         if cluster > 1:
             extents[axis] = (extents[axis] + cluster - 1) // cluster
-        self.blocks = functools.reduce(operator.mul, extents) * cluster
+        tiles = functools.reduce(operator.mul, extents)
+        self.blocks = ((tiles + 1) // 2 if self._grid.paired else tiles) * cluster
         self.setup: list[Stmt] = []
         self._counts = [
             self._let(self.setup, f"{a.name}_count", n)
@@ -49,7 +50,11 @@ class TileOrder:
         step = self._let(body, "blocks", value_of("block_count")) // self._grid.cluster
         tile, total = scalar.var("tile"), functools.reduce(operator.mul, self._counts)
         each = (*work(self._coordinates(tile)), Boundary("tile"))
-        return (*body, For(tile, first, total, each, step))
+        if not self._grid.paired:
+            return (*body, For(tile, first, total, each, step))
+        pair = scalar.var("pair")
+        both = For(tile, pair * 2, tirx.min(pair * 2 + 2, total), each)
+        return (*body, For(pair, first, (total + 1) // 2, (both,), step))
 
     def _coordinates(self, tile: Expr) -> Body:
         body: list[Stmt] = []
@@ -62,6 +67,11 @@ class TileOrder:
         for count in counts[len(positions) :]:
             positions.append(tile if len(positions) == len(counts) - 1 else tile % count)
             tile = tile // count
+        if self._grid.paired:
+            near = self._let(body, "from_end", positions[0] // 2)
+            positions[0] = tirx.Select(
+                scalar.equals(positions[0] % 2, 0), counts[0] - 1 - near, near
+            )
         for number, (axis, extent) in enumerate(
             zip(self._program.block_axes, self._program.grid, strict=True)
         ):

@@ -20,6 +20,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Gemm,
     Parallel,
     Program,
+    Reduce,
     Stmt,
     Store,
 )
@@ -94,14 +95,18 @@ class _Inference:
         for loop in self._loops:
             buffers = [self._program.buffers[name] for name in walk.touches(loop.body)]
             free.append((loop.key, loop.extents, loop.where, buffers))
+        reductions = [stmt for stmt in self._statements if isinstance(stmt, Reduce)]
+        most_in_row = WARP if reductions else 0  # So that shuffles can reduce a row.
         # The largest go first: a row's layout follows from its matrix's, but not the reverse.
         for key, shape, where, buffers in sorted(free, key=lambda item: -math.prod(item[1])):
             self._propagate()
             if key not in self._layouts:
                 widest = max((buffer.element_bytes for buffer in buffers), default=ALIGNMENT)
                 vector = 1 if key not in self._program.buffers else ALIGNMENT // widest
-                self._fix(key, coalesced(shape, self._threads, vector), where)
+                self._fix(key, coalesced(shape, self._threads, vector, most_in_row), where)
         self._propagate()
+        for reduce in reductions:
+            self._check_reduction(reduce)
         for loop in self._loops:
             self._check(loop)
             self._check_repeats(loop)
@@ -157,6 +162,8 @@ class _Inference:
             for stmt in self._statements:
                 if isinstance(stmt, Parallel):
                     self._through_loop(stmt)
+                elif isinstance(stmt, Reduce):
+                    self._through_reduction(stmt)
                 elif (
                     isinstance(stmt, Copy)
                     and stmt.src.buffer.space == stmt.dst.buffer.space == "fragment"
@@ -164,6 +171,23 @@ class _Inference:
                     for one, other in ((stmt.src, stmt.dst), (stmt.dst, stmt.src)):
                         if layout := self._layouts.get(one.buffer.name):
                             self._fix(other.buffer.name, layout.reshaped(other.extents), stmt.where)
+
+    def _through_reduction(self, reduce: Reduce) -> None:
+        if layout := self._layouts.get(reduce.src.buffer.name):
+            lines = layout.project([d for d in range(len(layout.shape)) if d != reduce.dim])
+            self._fix(reduce.dst.buffer.name, lines.reshaped(reduce.dst.extents), reduce.where)
+
+    def _check_reduction(self, reduce: Reduce) -> None:
+        name = reduce.src.buffer.name
+        digits = self._layouts[name].lane_digits(reduce.dim)
+        if any(WARP % (digit.stride * digit.extent) for digit in digits):
+            raise LayoutError(
+                f"Each line of {name} along dimension {reduce.dim} is spread over "
+                f"{math.prod(digit.extent for digit in digits)} threads that are not a power "
+                "of two within one warp, which is as far as a reduction reaches.",
+                self._origins[name],
+                reduce.where,
+            )
 
     def _through_loop(self, loop: Parallel) -> None:
         plain = [

@@ -16,6 +16,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Gemm,
     Parallel,
     Program,
+    Reduce,
     Scan,
     Stmt,
     Store,
@@ -26,6 +27,7 @@ from torch_tilescale.lowering.layout.boxes import boxes_for
 from torch_tilescale.lowering.machine import WGMMA_ROWS
 from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.passes.coverage import overwrites
+from torch_tilescale.lowering.passes.edges import kept_where
 from torch_tilescale.lowering.passes.operations import GivenId
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
 from torch_tilescale.lowering.schedule.model import MAX_CLUSTER, WSScope
@@ -107,7 +109,7 @@ class _Outliner:
             axes=tuple(sorted(self._variation.of(own) - {THREAD})),
             demanded=any(map(_demands_pipeline, walk.walk([stmt]))),
             per_thread=self._is_per_thread(operation),
-            work=_work(stmt, self._program),
+            work=Work() if _is_edge_work(guards, stmt) else _work(stmt, self._program),
         )
         if isinstance(stmt, Copy) and node.is_load:
             return self._load(node, stmt)
@@ -160,6 +162,11 @@ class _Outliner:
         return any(map(self._is_per_thread, walk.children(stmt)))
 
 
+def _is_edge_work(guards: list[Expr], stmt: Stmt) -> bool:
+    """A guarded mask runs on the few tiles at its edge, so a typical step pays nothing for it."""
+    return bool(guards) and kept_where(stmt) is not None
+
+
 def _demands_pipeline(stmt: Stmt) -> bool:
     return isinstance(stmt, Copy) and stmt.prefer == "tma" and stmt.src.buffer.space == "global"
 
@@ -190,11 +197,15 @@ def _traffic(buffer: Buffer, elements: int, writes: bool) -> Work:
     return Work(shared_bytes=size if buffer.space == "shared" else 0)
 
 
+def _is_function(node: Expr) -> bool:
+    return isinstance(node, scalar.tvm.ir.Call) and node.op.name.endswith("call_extern")
+
+
 def _instructions(expr: Expr) -> int:
     """Only float arithmetic and conversions count: unrolling folds the indexing away."""
     free = (tirx.Var, tirx.IntImm, tirx.FloatImm, scalar.Load)
     return sum(
-        _FUNCTION_INSTRUCTIONS if isinstance(node, scalar.tvm.ir.Call) else 1
+        _FUNCTION_INSTRUCTIONS if _is_function(node) else 1
         for node in scalar.nodes(expr)
         if not isinstance(node, free) and "float" in scalar.dtype_of(node)
     )
@@ -206,6 +217,8 @@ def _work(stmt: Stmt, program: Program) -> Work:
         # Each 64 rows read all of B again.
         elements = m // WGMMA_ROWS * n * k + (m * k if stmt.a.buffer.space == "shared" else 0)
         return Work(flops=2 * m * n * k, shared_bytes=elements * stmt.b.buffer.element_bytes)
+    if isinstance(stmt, Reduce):
+        return Work(instructions=stmt.src.size)
     if isinstance(stmt, (Copy, Scan, Fill)):
         count = stmt.dst.size
         source = [] if isinstance(stmt, Fill) else [_traffic(stmt.src.buffer, count, writes=False)]

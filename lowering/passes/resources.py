@@ -59,8 +59,11 @@ def staged_stores(program: Program, operations: Sequence[str], layouts: Layouts)
 
 
 def matrix_store_width(copy: Copy, layouts: Layouts) -> int:
-    """How many columns each warp holds, if stmatrix can write this copy's fragment; else 0."""
-    if copy.src.buffer.space != "fragment" or copy.dst.buffer.dtype not in HALF_FLOATS:
+    """How many columns each warp holds, if it can write this copy's fragment by strips; else 0."""
+    by_pairs = copy.atomic and copy.engine == "tma"  # Those go as they are, 8 bytes a lane.
+    if copy.src.buffer.space != "fragment" or not (
+        copy.dst.buffer.dtype in HALF_FLOATS or by_pairs
+    ):
         return 0
     layout = layouts[copy.src.buffer.name].squeezed()
     split = warpgroup_split(layout)

@@ -22,6 +22,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Parallel,
     Placed,
     Program,
+    Reduce,
     Role,
     Scan,
     Stmt,
@@ -39,6 +40,7 @@ from torch_tilescale.lowering.select.elementwise import (
     lower_scan,
 )
 from torch_tilescale.lowering.select.parallel import lower_parallel
+from torch_tilescale.lowering.select.reduce import lower_reduce
 from torch_tilescale.lowering.select.site import Needs, Site
 from torch_tilescale.lowering.select.wgmma import lower_gemm
 
@@ -115,6 +117,8 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         return _block(site, stmt, lower_parallel(site, stmt), accesses)
     if isinstance(stmt, Fill):
         return _block(site, stmt, lower_fill(site, stmt), accesses)
+    if isinstance(stmt, Reduce):
+        return _block(site, stmt, lower_reduce(site, stmt), accesses)
     if isinstance(stmt, Scan):
         return _block(site, stmt, lower_scan(site, stmt), accesses)
     return _block(site, stmt, Scalars(site).statement(stmt), accesses)

@@ -46,13 +46,15 @@ class _Flight:
 class _State:
     """`unordered` accesses came after the last barrier, and `unfenced` shared buffers were written
     by threads after the last proxy fence. `handed` accesses are ordered by their pipeline, but
-    not with other buffers in the same space. `unpinned` registers were last written by threads."""
+    not with other buffers in the same space. `unpinned` registers were last written by threads,
+    and `overlapped` ones since the last wait, while a gemm was running."""
 
     flights: frozenset[_Flight] = frozenset()
     unordered: frozenset[Access] = frozenset()
     handed: frozenset[Access] = frozenset()
     unfenced: frozenset[str] = frozenset()
     unpinned: frozenset[str] = frozenset()
+    overlapped: frozenset[str] = frozenset()
 
     def __or__(self, other: "_State") -> "_State":
         return _State(
@@ -61,6 +63,7 @@ class _State:
             self.handed | other.handed,
             self.unfenced | other.unfenced,
             self.unpinned | other.unpinned,
+            self.overlapped | other.overlapped,
         )
 
 
@@ -99,6 +102,7 @@ class _Synchronizer:
     def _statement(self, stmt: Stmt, state: _State) -> tuple[Body, _State]:
         if isinstance(stmt, Block):
             before, state = self._prepare(stmt, state)
+            state = self._note_overlap(stmt, state)
             return (*before, *stmt.body), self._record(stmt, state)
         if isinstance(stmt, Boundary):
             return self._cross(stmt, state)
@@ -178,9 +182,12 @@ class _Synchronizer:
         pins = [pin(self._registers[name]) for name in sorted(free) if name in self._registers]
         # Other warps' gemms may still be reading, until a barrier says that they have waited too.
         unordered = state.unordered | set(filter(self._is_common, landed))
-        return (do(f"wgmma_wait<{pending}>"), *pins), replace(
-            state, flights=flying, unordered=unordered
-        )
+        # Left alone, both compilers move the wait above the work that was meant to hide the gemm.
+        held = [pin(self._registers[name]) for name in sorted(state.overlapped)]
+        # Warpgroups in turns hide each other's gemms, and measure faster with ptxas's own order.
+        held += [do("hold_order")] * (bool(held) and self._plan.turn_takers(self._role.name) == 1)
+        state = replace(state, flights=flying, unordered=unordered, overlapped=frozenset())
+        return (*held, do(f"wgmma_wait<{pending}>"), *pins), state
 
     def _is_common(self, access: Access) -> bool:
         return self._program.buffers[access.buffer].space in ("shared", "global")
@@ -201,6 +208,13 @@ class _Synchronizer:
             body += self._barrier(block)
             state = replace(state, unordered=frozenset(), handed=frozenset())
         return body, state
+
+    def _note_overlap(self, block: Block, state: _State) -> _State:
+        buffers = [(self._program.buffers[a.buffer], a) for a in block.accesses]
+        tiles = [(b.name, a) for b, a in buffers if (b.space, b.dtype) == ("fragment", "float32")]
+        results = {name for name, a in tiles if a.writes and a.by != "wgmma" and state.flights}
+        issued = {name for name, access in tiles if access.by == "wgmma"}
+        return replace(state, overlapped=(state.overlapped | results) - issued)
 
     def _is_unordered(self, later: Access, state: _State) -> bool:
         reuses_ring = any((a.buffer, later.buffer) in self._aliases for a in state.handed)

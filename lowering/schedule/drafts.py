@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS, Machine
 from torch_tilescale.lowering.schedule.budgets import entry_registers
-from torch_tilescale.lowering.schedule.feeds import Feed, Feeds, find_feeds, no_feeds, phases
+from torch_tilescale.lowering.schedule.feeds import Feed, Feeds, no_feeds, phases
 from torch_tilescale.lowering.schedule.model import (
     MAX_WARPS,
     Entry,
@@ -39,6 +39,7 @@ class Draft:
     turns: bool = False
     offsets: bool = False
     lean_producer: bool = False
+    looks_ahead: bool = True
 
     @property
     def consumer(self) -> str:
@@ -55,22 +56,26 @@ class Draft:
 
     def schedule(self, depth: int, store_depth: int, machine: Machine) -> WSSchedule:
         grid = WSGrid(persistent=self.specialized)  # A producer runs on into the next tile.
-        depths = {feed: self._depth(feed, depth, grid) for feed in self.feeds.feeds}
+        rings = {feed.name: feed.buffers for feed in self.feeds.feeds}
+        depths = {
+            name: min(self._depth(f, depth, grid) for f in self.feeds.feeds if f.name == name)
+            for name in rings
+        }
         roles, num_warps = self._roles(machine)
-        pipelines = [WSPipeline(feed.name, feed.buffers, depths[feed]) for feed in self.feeds.feeds]
+        pipelines = [WSPipeline(name, buffers, depths[name]) for name, buffers in rings.items()]
         scopes = [
-            self._scope(scope, min((depths[f] for f in self.feeds.of(scope)), default=1))
+            self._scope(scope, min((depths[f.name] for f in self.feeds.of(scope)), default=1))
             for scope in self.feeds.scopes
         ]
         return WSSchedule(num_warps, roles, pipelines, scopes, grid=grid, store_depth=store_depth)
 
     def _depth(self, feed: Feed, depth: int, grid: WSGrid) -> int:
-        """An outer ring needs a slot for each tile in progress, and one for the next."""
+        """An outer ring needs a slot for each tile in progress, and to look ahead, one more."""
         is_root = feed.scope.id == WSScope.ROOT
         if is_root and not grid.persistent:
             return 1
         if not self.feeds.is_innermost(feed.scope):
-            depth = min(depth, self.teams + 1)
+            depth = min(depth, self.teams + self.looks_ahead)
         return min(depth, feed.scope.stages or depth)
 
     def _roles(self, machine: Machine) -> tuple[list[WSRole], int]:
@@ -172,6 +177,8 @@ class Draft:
             ]
             at = steps[used[0]][1]
             release, delay = _release_point([step for step, _ in steps], used[-1])
+            # A gemm left running keeps its register operand, into the next step's peak.
+            delay *= not (self.lean_producer and len(gemms) > 1)
             before[release].append(WSSync.consumer_release(feed.name, at, delay * can_lag))
             waits.append((used[0], WSSync.consumer_wait(feed.name, at)))
         if self.teams > 1 and scope.id == WSScope.ROOT:
@@ -208,7 +215,7 @@ def _release_point(steps: Sequence[Sequence[Node]], last_use: int) -> tuple[int,
     return len(steps), 1
 
 
-def drafts(outline: Outline, specialize: bool) -> Iterator[list[Draft]]:
+def drafts(outline: Outline, feeds: Feeds, specialize: bool) -> Iterator[list[Draft]]:
     """The ways worth trying, then the ones to try if none of those fits. Among drafts that tie,
     the earlier is preferred."""
     nodes = list(outline.root.walk())
@@ -219,7 +226,6 @@ def drafts(outline: Outline, specialize: bool) -> Iterator[list[Draft]]:
     else:
         # With more than three warpgroups, each has too few registers to keep wgmma in flight.
         tiers = [[4, 8, 12], [16]] if has_gemm else [[asked], [8, 16], [32]]
-    feeds = find_feeds(outline)
     for counts in tiers:
         piped = [d for warps in counts for d in _pipelined(outline, feeds, warps, has_gemm)]
         plain = [Draft(no_feeds(outline), warps, specialized=False) for warps in counts]
@@ -234,7 +240,8 @@ def _pipelined(outline: Outline, feeds: Feeds, warps: int, has_gemm: bool) -> It
     loops = [phases(n for n in scope.body if not n.is_load) for scope in feeds.scopes[1:]]
     gemm_steps = [sum(step[0].kind == "gemm" for step in loop) for loop in loops]
     mixed = any(0 < count < len(loop) for count, loop in zip(gemm_steps, loops, strict=True))
-    piped = {buffer for feed in feeds.feeds for buffer in feed.buffers}
+    by_threads = {b for n in outline.root.walk() if not (n.is_load or n.is_loop) for b in n.writes}
+    piped = {buffer for feed in feeds.feeds for buffer in feed.buffers} - by_threads
     operands = {b for node in outline.root.walk() if node.kind == "gemm" for b in node.touches}
     # A gemm on a tile that the threads wrote needs a barrier, which cannot stand inside a turn.
     needs_barrier = not all(map(outline.is_private, operands - piped))

@@ -1,9 +1,12 @@
 """Finds, from dependences alone, the loads that can run ahead of their users."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch_tilescale.lowering.schedule.outline import Node, Outline
+
+_SMALL_BYTES = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +29,13 @@ class Feed:
 @dataclass(frozen=True, eq=False)
 class Feeds:
     """`support` names the scalar operations behind the loads' addresses. `scopes` are the loops
-    that a producer must enter, outermost first."""
+    that a producer must enter, outermost first. `obstacles` says, for each other buffer that is
+    loaded, why it has no pipeline."""
 
     feeds: tuple[Feed, ...]
     support: frozenset[str]
     scopes: tuple[Node, ...]
+    obstacles: tuple[tuple[str, str], ...] = ()
 
     def is_innermost(self, scope: Node) -> bool:
         return not any(child.id == inner.id for child in scope.body for inner in self.scopes)
@@ -58,32 +63,48 @@ def find_feeds(outline: Outline) -> Feeds:
     graph = _Graph(outline)
     feeds: list[Feed] = []
     support: set[str] = set()
+    loads = [node for node in outline.root.walk() if node.is_load]
+    found: list[Feed] = []
+    obstacles = {}
+    for buffer in dict.fromkeys(load.writes[0] for load in loads):
+        of_buffer = graph.feeds(buffer)
+        needed = (
+            None
+            if isinstance(of_buffer, str)
+            else graph.support([n for f in of_buffer for n in f.loads])
+        )
+        if isinstance(of_buffer, str):
+            obstacles[buffer] = of_buffer
+        elif needed is None:
+            obstacles[buffer] = "a producer could not work out its addresses, or enter its loops"
+        else:
+            # A buffer that several scopes fill keeps one ring of its own, which they all use.
+            (found if len(of_buffer) == 1 else feeds).extend(of_buffer)
+            support |= needed
     for scope in (node for node in outline.root.walk() if node.is_loop):
-        found = []
-        for buffer in dict.fromkeys(node.writes[0] for node in scope.body if node.is_load):
-            feed = graph.feed(scope, buffer)
-            needed = graph.support(feed.loads) if feed else None
-            if feed and needed is not None:
-                found.append(feed)
-                support |= needed
-        feeds += _merged(scope, found)
+        feeds += _merged(scope, [feed for feed in found if feed.scope is scope], outline)
     entered = {
         a.id for name in (*support, *(f.loads[0].id for f in feeds)) for a in graph.ancestors(name)
     }
     scopes = tuple(
         node for node in outline.root.walk() if node.id in entered or node is outline.root
     )
-    return Feeds(tuple(feeds), frozenset(support), scopes)
+    return Feeds(tuple(feeds), frozenset(support), scopes, tuple(obstacles.items()))
 
 
-def _merged(scope: Node, feeds: Sequence[Feed]) -> list[Feed]:
-    """Buffers that are needed over the same stretch cost one handshake between them."""
+def _merged(scope: Node, feeds: Sequence[Feed], outline: Outline) -> list[Feed]:
+    """Buffers that are needed over the same stretch cost one handshake between them. A small one
+    also joins the shortest stretch that holds its own."""
     loads = {load.id for feed in feeds for load in feed.loads}
     steps = phases(node for node in scope.body if node.id not in loads)
     step_of = {node.id: number for number, step in enumerate(steps) for node in step}
     groups: dict[tuple[int, int], list[Feed]] = {}
-    for feed in feeds:
-        groups.setdefault((step_of[feed.users[0].id], step_of[feed.users[-1].id]), []).append(feed)
+    stretch = {feed: (step_of[feed.users[0].id], step_of[feed.users[-1].id]) for feed in feeds}
+    large = [stretch[f] for f in feeds if outline.storage[f.buffers[0]].bytes > _SMALL_BYTES]
+    for feed, (first, last) in stretch.items():
+        around = [(a, b) for a, b in large if a <= first and last <= b]
+        key = min(around, key=lambda ends: ends[1] - ends[0], default=(first, last))
+        groups.setdefault(key, []).append(feed)
 
     def in_order(nodes: Iterable[Node]) -> tuple[Node, ...]:
         wanted = {node.id for node in nodes}
@@ -109,22 +130,33 @@ class _Graph:
         parent = self._parents.get(name)
         return [parent, *self.ancestors(parent.id)] if parent else []
 
-    def feed(self, scope: Node, buffer: str) -> Feed | None:
-        """The buffer's loads must fill it, and come before all its other uses."""
-        siblings = [node for node in scope.body if buffer in node.touches]
-        loads = [node for node in siblings if node.is_load and buffer in node.writes]
-        users = siblings[len(loads) :]
-        inside = {node.id for sibling in siblings for node in sibling.walk()}
-        elsewhere = any(
-            buffer in (node.control if node.is_loop else node.touches)
-            for node in self._nodes
-            if node.is_loop or node.id not in inside
+    def feeds(self, buffer: str) -> list[Feed] | str:
+        """One feed for each scope that loads the buffer, or why it can have none."""
+        loaded = (node for node in self._nodes if node.is_load and buffer in node.writes)
+        feeds = []
+        for scope in {
+            self._parents[node.id].id: self._parents[node.id] for node in loaded
+        }.values():
+            siblings = [node for node in scope.body if buffer in node.touches]
+            loads = [node for node in siblings if node.is_load and buffer in node.writes]
+            users = siblings[len(loads) :]
+            if scope.stages == 0 and not any(load.demanded for load in loads):
+                return "its loop has num_stages=0"
+            in_order = all(a is b for a, b in zip(loads, siblings, strict=False))
+            if not (users and in_order and buffer in loads[0].overwrites):
+                return "its loads do not fill it before each use"
+            feeds.append(Feed(scope, tuple(loads), tuple(users)))
+        served = Counter(
+            n.id for f in feeds for sibling in f.loads + f.users for n in sibling.walk()
         )
-        held_back = scope.stages == 0 and not any(load.demanded for load in loads)
-        in_order = all(a is b for a, b in zip(loads, siblings, strict=False))
-        if elsewhere or held_back or not (users and in_order and buffer in loads[0].overwrites):
-            return None
-        return Feed(scope, tuple(loads), tuple(users))
+        for node in self._nodes:
+            if (
+                buffer in node.control
+                if node.is_loop
+                else buffer in node.touches and served[node.id] != 1
+            ):
+                return f"{node.id!r} uses it outside the stretch that a load serves"
+        return feeds
 
     def support(self, loads: Sequence[Node]) -> set[str] | None:
         """The operations that the loads depend on, if a producer can simply repeat them."""

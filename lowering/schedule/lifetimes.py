@@ -19,6 +19,8 @@ def lifetimes(steps: Sequence[Step]) -> dict[str, tuple[int, int]]:
             first, last = live[buffer]
             users = users_of(buffer, step.body or ())
             fresh = bool(users and users[0].node and buffer in users[0].node.overwrites)
+            if len(users) == 1 and users[0].body is not None:  # It may live within one inner step.
+                fresh = fresh or first > flat.index(users[0])
             # Anything that crosses an iteration's end is live all round the loop.
             if not (start < first and last <= end and fresh and len({s.lag for s in users}) == 1):
                 live[buffer] = (min(first, start), max(last, end))

@@ -306,6 +306,8 @@ class WSGrid(_Written):
     A `persistent` block loops over tiles. With a `panel`, tiles go in strips that many clusters
     wide along `panel_axis`, so that blocks running together share operands in L2. `cluster`
     neighbours along `cluster_axis` run together, and load what they have in common once.
+    With `paired`, a persistent block takes a tile from the far end of axis 0 and then one from the
+    near end, which evens out work that grows or shrinks along that axis.
     """
 
     _: KW_ONLY
@@ -314,6 +316,7 @@ class WSGrid(_Written):
     panel_axis: int = 0
     cluster: int = 1
     cluster_axis: int = 0
+    paired: bool = False
 
     def __post_init__(self) -> None:
         self._remember_line()
@@ -323,6 +326,10 @@ class WSGrid(_Written):
         _check_int("WSGrid's panel_axis", self.panel_axis, 0, 1)
         _check_int("WSGrid's cluster", self.cluster, 1, MAX_CLUSTER)
         _check_int("WSGrid's cluster_axis", self.cluster_axis, 0, 2)
+        if self.paired is not False and (
+            self.paired is not True or self.panel or not self.persistent
+        ):
+            raise _mistake("WSGrid's paired is a bool, and needs a persistent grid with no panel.")
 
     def __repr__(self) -> str:
         given = _keywords(**{f.name: (getattr(self, f.name), f.default) for f in fields(self)})

@@ -15,6 +15,7 @@ from torch_tilescale.lowering.sizes import ceildiv, evaluate
 
 # Longer loops and more tiles are extrapolated from these.
 _SIMULATED_TRIPS = (8, 12)
+_SIMULATED_OUTER_TRIPS = (1, 2)
 _SIMULATED_TILES = 3
 _UNKNOWN_TRIPS = 16
 _MOST_REMEMBERED = 4096
@@ -82,7 +83,8 @@ class Ranker:
         extents = [max(evaluate(extent, sizes), 1) for extent in self._outline.grid]
         extents[grid.cluster_axis] += -extents[grid.cluster_axis] % grid.cluster
         tiles = math.prod(extents)
-        rounds = ceildiv(tiles, machine.multiprocessors // grid.cluster * grid.cluster)
+        at_once = machine.multiprocessors // grid.cluster * grid.cluster
+        rounds = 2 * ceildiv(tiles, 2 * at_once) if grid.paired else ceildiv(tiles, at_once)
         cycles, busy = self._on_one_multiprocessor(candidate, trips, rounds)
         unit, most = max(busy.items(), key=lambda item: item[1], default=("", 0.0))
         loaded = tiles * _l2_bytes(self._outline.root, WSGrid(), trips)
@@ -103,9 +105,7 @@ class Ranker:
 
     def bars(self, candidate: Candidate, sizes: Mapping[str, int]) -> tuple[Bar, ...]:
         """The first few tiles' timeline, with long loops cut short."""
-        trips = {
-            name: min(count, _SIMULATED_TRIPS[-1]) for name, count in self._trips(sizes).items()
-        }
+        _, trips = self._shortened(self._trips(sizes))
         tiles = _SIMULATED_TILES if candidate.schedule.grid.persistent else 1
         return simulate(self._plan(candidate), trips, tiles, self._machine, draw=True).bars
 
@@ -114,6 +114,14 @@ class Ranker:
             loop.id: _UNKNOWN_TRIPS if loop.trips is None else max(evaluate(loop.trips, sizes), 0)
             for loop in self._loops
         }
+
+    def _shortened(self, trips: Mapping[str, int]) -> list[dict[str, int]]:
+        """Two sets of trip counts that are quick to simulate."""
+        outer = {loop.id for loop in self._loops if any(child.is_loop for child in loop.body)}
+        return [
+            {name: min(count, few if name in outer else most) for name, count in trips.items()}
+            for few, most in zip(_SIMULATED_OUTER_TRIPS, _SIMULATED_TRIPS, strict=True)
+        ]
 
     def _on_one_multiprocessor(
         self, candidate: Candidate, trips: Mapping[str, int], tiles: int
@@ -138,7 +146,7 @@ class Ranker:
     def _find_pace(self, candidate: Candidate, all_trips: Mapping[str, int]) -> _Pace:
         scopes = {scope.id for scope in candidate.schedule.scopes}
         trips = {name: count for name, count in all_trips.items() if name in scopes}
-        short, long = ({s: min(n, most) for s, n in all_trips.items()} for most in _SIMULATED_TRIPS)
+        short, long = self._shortened(all_trips)
         if long == all_trips:
             plan = self._plan(candidate)
             tiles = _SIMULATED_TILES if plan.schedule.grid.persistent else 1

@@ -1,4 +1,4 @@
-"""Stores of a 16-bit tile that is laid out as an accumulator, by stmatrix.
+"""Stores of a tile that is laid out as an accumulator: 16-bit values, or floats to be added.
 
 Each warp holds whole strips of 16 rows, so it sends them to global memory through a staging
 buffer of its own, and never waits for another warp.
@@ -35,25 +35,38 @@ def _corner(site: Site, copy: Copy, square: Expr) -> list[Expr]:
 
 def _store_square(
     site: Site, copy: Copy, square: Expr, address: Callable[[Expr, Expr], Expr]
-) -> Stmt:
+) -> Body:
     """`address` locates a row and column counted from the square's corner."""
     source, dtype = site.flat(copy.src.buffer), copy.dst.buffer.dtype
 
     def pair(index: int) -> Expr:
-        values = [source.load(square * _SQUARE_REGISTERS + 2 * index + half) for half in (0, 1)]
+        first = square * _SQUARE_REGISTERS + 2 * index
         if source.dtype == dtype:
-            return value_of("join", *values, dtype="uint32")
+            return value_of("word_at", source.address(first), dtype="uint32")
+        values = [source.load(first + half) for half in (0, 1)]
         floats = (scalar.cast(value, "float32") for value in values)
         return value_of(f"pack<{CUDA_TYPES[dtype]}>", *floats, dtype="uint32")
 
     lane = site.role.thread % WARP
-    return do("stmatrix", address(lane % _SIDE, lane // _SIDE * 8), *map(pair, range(4)))
+    return (do("stmatrix", address(lane % _SIDE, lane // _SIDE * 8), *map(pair, range(4))),)
+
+
+def _store_floats(
+    site: Site, copy: Copy, square: Expr, address: Callable[[Expr, Expr], Expr]
+) -> Body:
+    source, lane = site.flat(copy.src.buffer), site.role.thread % WARP
+
+    def pair(index: int) -> Stmt:
+        target = address(lane // 4 + index % 2 * 8, lane % 4 * 2 + index // 2 * 8)
+        return do("copy_vector<8>", target, source.address(square * _SQUARE_REGISTERS + 2 * index))
+
+    return tuple(map(pair, range(4)))
 
 
 def lower_to_shared(site: Site, copy: Copy) -> Body:
     tile = replace(copy.dst, origin=tuple(map(Scalars(site).value, copy.dst.origin)))
 
-    def store(square: Expr) -> list[Stmt]:
+    def store(square: Expr) -> Body:
         top, left = _corner(site, copy, square)
 
         def address(row: Expr, column: Expr) -> Expr:
@@ -61,7 +74,7 @@ def lower_to_shared(site: Site, copy: Copy) -> Body:
                 site.offset(tile.buffer, tile.element([top + row, left + column]))
             )
 
-        return [_store_square(site, copy, square, address)]
+        return _store_square(site, copy, square, address)
 
     return repeat(
         site.flat(copy.src.buffer).extents[0] // _SQUARE_REGISTERS, store, "square", site.bounds
@@ -78,8 +91,10 @@ class _StagedStore:
     def __init__(self, site: Site, copy: Copy) -> None:
         self._site, self._copy = site, copy
         width = matrix_store_width(copy, site.layouts)
-        self._columns = next(n for n in (64, 32, 16) if width % n == 0)
-        self._layout = SharedLayout.for_tile((_SIDE, self._columns), element_bytes=2)
+        self._size = copy.dst.buffer.element_bytes
+        widths = (row_bytes // self._size for row_bytes in (128, 64, 32))
+        self._columns = next(n for n in widths if width % n == 0)
+        self._layout = SharedLayout.for_tile((_SIDE, self._columns), self._size)
         self._staging = Buffer(staging_name(site.role.name), "uint16", (scalar.const(1),), "shared")
         site.needs.buffers[self._staging.name] = self._staging
         self._slot = scalar.var("slot_start")
@@ -94,7 +109,9 @@ class _StagedStore:
     def _address(self, row: Expr, column: Expr) -> Expr:
         simplify = self._site.bounds.simplify
         swizzled = simplify(column) ^ simplify(self._layout.swizzle_mask(row))
-        return self._staging.address(self._slot + simplify(row * self._columns) + swizzled)
+        halves = self._size // self._staging.element_bytes
+        row_start = self._slot + simplify(row * self._columns * halves)
+        return self._staging.address(row_start + swizzled * halves)
 
     def _piece(self, number: Expr) -> Body:
         site, copy, squares = self._site, self._copy, self._columns // _SIDE
@@ -103,11 +120,12 @@ class _StagedStore:
         warp = site.role.team * site.warps.team_warps + site.role.warp
         slot = warp * depth + (number % depth if by_tma else 0)
 
-        def stage(square: Expr) -> list[Stmt]:
+        def stage(square: Expr) -> Body:
             def address(row: Expr, column: Expr) -> Expr:
                 return self._address(row, column + square * _SIDE)
 
-            return [_store_square(site, copy, number * squares + square, address)]
+            store = _store_floats if copy.atomic else _store_square
+            return store(site, copy, number * squares + square, address)
 
         reused = site.bounds.simplify(number >= depth) if by_tma else scalar.lift(False)
         corner = _corner(site, copy, number * squares)
@@ -123,7 +141,7 @@ class _StagedStore:
         site, dst = self._site, self._copy.dst
         box = box_of(dst, _SIDE, self._columns)
         send = do(
-            "tma_store",
+            "tma_add" if self._copy.atomic else "tma_store",
             self._staging.address(self._slot),
             site.tensor_map(dst.buffer, box, self._layout.swizzle),
             *coordinates(site, dst, top, left),

@@ -39,6 +39,14 @@ def lower_vector_copy(site: Site, copy: Copy) -> Body:
     )
     width = math.gcd(width, layout.run)
 
+    def add(register: Expr, indices: list[Expr]) -> Body:
+        at, value = dst.element(indices), site.flat(src.buffer).load(register)
+        target = site.flat(dst.buffer).address(site.offset(dst.buffer, at))
+        return when(
+            site.inside(dst.buffer, at),
+            [do("atomic_add", target, scalar.cast(value, dst.buffer.dtype))],
+        )
+
     def run(register: Expr, indices: list[Expr]) -> Body:
         def holder(region: Region, name: str) -> tuple[Body, _Registers]:
             if region.buffer.space == "fragment":
@@ -58,7 +66,8 @@ def lower_vector_copy(site: Site, copy: Copy) -> Body:
             body += _move(site, converted, dst.buffer, dst.element(indices), width, loads=False)
         return body
 
-    body = for_each_run(site, layout, width, run, in_registers=bool(fragments))
+    each = (1, add) if copy.atomic else (width, run)
+    body = for_each_run(site, layout, *each, in_registers=bool(fragments))
     return body if dst.buffer.space == "fragment" else when(is_first_copy(site, layout), body)
 
 

@@ -82,6 +82,14 @@ def _words(registers: Buffer, index: Expr | int) -> Expr:
     return scalar.call(scalar.pointer_to("uint32"), "ts::as_words", registers.address(index))
 
 
+def _is_streamed(site: Site, tile: Buffer) -> bool:
+    """Whether the tile is in another slot each time this operation runs."""
+    plan = site.program.verified
+    scopes = (n for n in plan.outline.root.walk() if any(c.id == site.placed.id for c in n.body))
+    siblings = (child for scope in scopes for child in scope.body if not child.is_loop)
+    return tile.name in plan.pipeline_of and any(tile.name in node.writes for node in siblings)
+
+
 class _SharedOperand:
     def __init__(self, site: Site, gemm: Gemm, region: Region, transposed: bool) -> None:
         self._site, self._tile, self._transposed = site, region.buffer, transposed
@@ -101,6 +109,8 @@ class _SharedOperand:
         descriptor = value_of(
             f"matrix_descriptor<{layout.swizzle}, {slab_bytes}>", start, dtype="uint64"
         )
+        if not _is_streamed(site, self._tile):
+            descriptor = value_of("afresh", descriptor, dtype="uint64")
         self.setup = Let(scalar.var(f"{self._tile.name}_descriptor", "uint64"), descriptor)
 
     def at(self, outer: Expr, depth: Expr) -> Expr:

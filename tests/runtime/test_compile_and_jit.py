@@ -73,7 +73,7 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_bad_calls_are_refused():
-    with pytest.raises(ArgumentError, match="@T.prim_func"):
+    with pytest.raises(ArgumentError, match="marked @T"):
         torch_tilescale.compile(print)
     with pytest.raises(ArgumentError, match="given 1 arguments; it takes 2: x, factor"):
         scaled(64)(torch.zeros(8, 64))

@@ -12,7 +12,6 @@ from torch_tilescale.lowering import records
 from torch_tilescale.ops.gemm import clear_plans
 from torch_tilescale.runtime import cache, tuning
 from torch_tilescale.runtime.executable import Executable
-from torch_tilescale.runtime.family import Family
 
 SIZES = (200, 200, 128)
 
@@ -117,10 +116,11 @@ def test_a_record_that_no_longer_fits_is_renewed(stored, timed, caplog):
 def test_a_candidate_with_a_wrong_result_is_never_timed(stored, timed, monkeypatch, caplog):
     build = tuning._build
 
-    def sabotage(family: Family, members):
-        *good, last = build(family, members)
+    def sabotage(*args):
+        executables = build(*args)
+        member, last = [*executables.items()][-1]
         source = last.spec.source.replace("ts::matrix_descriptor<128", "ts::matrix_descriptor<64")
-        return [*good, Executable(replace(last.spec, source=source))]
+        return executables | {member: Executable(replace(last.spec, source=source))}
 
     monkeypatch.setattr(tuning, "_build", sabotage)
     run()

@@ -44,6 +44,8 @@ from torch_tilescale.language.operations import (
     cumsum,
     fill,
     gemm,
+    reduce_max,
+    reduce_sum,
 )
 from torch_tilescale.language.trace import macro, prim_func
 from torch_tilescale.language.values import dtype
@@ -121,6 +123,8 @@ __all__ = [
     "max",
     "min",
     "prim_func",
+    "reduce_max",
+    "reduce_sum",
     "rsqrt",
     "serial",
     "sqrt",

@@ -7,7 +7,7 @@ from torch_tilescale.language.buffers import Element, Slice, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.values import Scalar, to_expr
 from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.nodes import Copy, Engine, Fill, Gemm, Region, Scan, Store
+from torch_tilescale.lowering.ir.nodes import Copy, Engine, Fill, Gemm, Reduce, Region, Scan, Store
 from torch_tilescale.lowering.schedule.model import WSSchedule
 
 Operand = Tile | Region | Element
@@ -103,8 +103,11 @@ def gemm(
     current().emit(stmt, settings)
 
 
-def atomic_add(dst: Element, value: Scalar, *, annotations: Annotations = None) -> None:
-    """Every thread that reaches this adds `value` to one element."""
+def atomic_add(dst: Operand, value: "Scalar | Tile", *, annotations: Annotations = None) -> None:
+    """Adds a fragment to a tile; or in every thread that reaches this, a number to one element."""
+    if isinstance(value, Tile):
+        current().emit(Copy(*_pair(value, dst), atomic=True), settle(annotations))
+        return
     if not isinstance(dst, Element):
         raise mistake("T.atomic_add takes one element, such as X[i, j].", "Use it in T.Parallel.")
     stmt = Store(dst.buffer, dst.indices, to_expr(value, dst.dtype), atomic=True)
@@ -135,6 +138,29 @@ def _scan(operator: Literal["sum", "max"]) -> Any:
 
 
 cumsum, cummax = _scan("sum"), _scan("max")
+
+
+def _reduction(operator: Literal["sum", "max"]) -> Any:
+    def reduce(
+        buffer: Operand,
+        out: Operand,
+        dim: int = -1,
+        clear: bool = True,
+        *,
+        annotations: Annotations = None,
+    ) -> None:
+        """Combines a fragment along `dim` into `out`, and unless `clear`, with its contents."""
+        settings, src = settle(annotations, clear=clear), _region(buffer)
+        rank = len(src.extents)
+        if type(dim) is not int or not -rank <= dim < rank:
+            raise mistake(f"dim is {dim!r}, and this tile has {rank} dimensions.")
+        stmt = Reduce(src, _region(out), operator, dim % rank, bool(settings["clear"]))
+        current().emit(stmt, settings)
+
+    return reduce
+
+
+reduce_sum, reduce_max = _reduction("sum"), _reduction("max")
 
 
 def annotate_ws_schedule(schedule: WSSchedule) -> None:

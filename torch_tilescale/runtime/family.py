@@ -4,15 +4,17 @@ What the compiler finds out is stored as plain values. With a warm cache, choosi
 kernel imports neither the compiler nor TVM.
 """
 
+import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from torch_tilescale.lowering import records
+from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 _Value = TypeVar("_Value")
 _NEGLIGIBLE_REGRET = 0.002
 _RIVALS, _RIVALS_OF_A_KIND = 8, 2
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +129,24 @@ class Family:
         bars = ranker.bars(member.candidate, sizes)
         choice = Choice(member.summary, estimate, bars, rivals, ranker.options.rejected)
         return replace(self.executable_of(member).spec, choice=choice)
+
+    def buildable(self, members: Iterable[Member]) -> Iterator[Member]:
+        """The members whose kernels can be printed. A few limits, such as a barrier that falls
+        inside a turn, show only in the last passes; such a member gives way to the next."""
+        members = list(members)
+        refused = 0
+        for member in members:
+            try:
+                self.executable_of(member)
+            except ScheduleError as error:
+                if (refused := refused + 1) == len(members):
+                    raise
+                _log.info("%s gives way: %s", member.summary, error.problem)
+            else:
+                yield member
+
+    def best(self, sizes: Mapping[str, int]) -> Member:
+        return next(self.buildable(self.rank(sizes)))
 
     def executable_of(self, member: Member) -> Executable:
         return self.executable(member.program, member.candidate.schedule)

@@ -9,6 +9,7 @@ from typing import Any
 from torch_tilescale.lowering.errors import CompileError, ScheduleError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.nodes import Buffer, Copy, Program, Stmt
+from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.kernel import Kernel
@@ -20,6 +21,7 @@ _HOPPER = (None, "auto", "cuda", "sm_90", "sm_90a")
 class PassConfigKey(enum.StrEnum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
 
 
 def compile(
@@ -52,6 +54,8 @@ def compile(
         raise CompileError(f"The target is {target!r}, and TileScale builds only for sm_90a.")
     if PassConfigKey.TL_DISABLE_TMA_LOWER in enabled:
         func = replace(func, body=walk.transform(func.body, _without_tma))
+    if PassConfigKey.TL_ENABLE_FAST_MATH in enabled:
+        func = use_fast_maths(func)
     candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
     return Kernel(func, _outputs(func, out_idx), specialize, candidates)
 

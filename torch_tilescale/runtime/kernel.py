@@ -21,8 +21,9 @@ from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Ranker
 from torch_tilescale.lowering.sizes import evaluate, names_in
 from torch_tilescale.runtime import tuning
+from torch_tilescale.runtime.binding import bind
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.executable import Executable, misaligned
+from torch_tilescale.runtime.executable import Executable, layout_of, misaligned
 from torch_tilescale.runtime.family import Family
 from torch_tilescale.runtime.profile import save_trace
 
@@ -78,8 +79,12 @@ class Kernel:
         """For `explain`: the kernel that these arguments get, without measured choice."""
         values = self._with_outputs(args)
         variant, sizes = self._variant(self._unaligned(values)), self._typical | self._sizes(values)
+        named = {param.name: value for param, value in zip(self._params, values, strict=True)}
+        layouts = {name: layout_of(v) for name, v in named.items() if isinstance(v, torch.Tensor)}
+        scalars = {name: v for name, v in named.items() if isinstance(v, int)}
+        bind(variant.executable.spec, layouts, scalars)  # Refuses what a call would.
         if self._program.schedule is None:
-            return variant.family.describe(variant.family.rank(self._typical)[0], sizes)
+            return variant.family.describe(variant.family.best(self._typical), sizes)
         written = Candidate("as written", self._program.schedule, resident=1, core=0)
         ranker = Ranker(Options(outline_of(variant.family.analysed(_ONLY)), (written,), ()), H100)
         choice = Choice(
@@ -93,7 +98,7 @@ class Kernel:
             text = hashlib.sha256(show(program).encode()).hexdigest()
             key = [program.name, text, *sorted(unaligned), f"specialize={self._specialize}"]
             family = Family(key, {_ONLY: lambda: program}, self._specialize)
-            schedule = program.schedule or family.rank(self._typical)[0].candidate.schedule
+            schedule = program.schedule or family.best(self._typical).candidate.schedule
             self._variants[unaligned] = _Variant(family, family.executable(_ONLY, schedule))
         return self._variants[unaligned]
 
@@ -114,8 +119,8 @@ class Kernel:
         if key not in self._tuned:
             if len(self._tuned) >= _MAX_TUNED:
                 self._tuned.clear()
-            default = variant.family.rank(self._typical)[0]
-            self._tuned[key] = tuning.measured_choice(
+            default = variant.family.best(self._typical)
+            chosen = tuning.measured_choice(
                 variant.family,
                 default,
                 self._typical | sizes,
@@ -123,6 +128,9 @@ class Kernel:
                 lambda: values,
                 self._candidates,
             )
+            if tuning.is_capturing(device):  # Nothing was timed, so a later call must try again.
+                return chosen
+            self._tuned[key] = chosen
         return self._tuned[key]
 
     def _sizes(self, values: Sequence[object]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Measured choice: times a family's best few candidates, and keeps the winner."""
 
+import itertools
 import json
 import logging
 import statistics
@@ -66,8 +67,8 @@ def measured_choice(
         _log.warning("TileScale chooses %s by estimate, since %s.", family.name, reason)
         return family.executable_of(default)
 
-    members = varied(dict.fromkeys([default, *family.rank(sizes)]), _MOST_OF_A_KIND)[:count]
-    times = _measure(members, _build(family, members), make_values())
+    ranked = varied(dict.fromkeys([default, *family.rank(sizes)]), _MOST_OF_A_KIND)
+    times = _measure(_build(family, ranked, count), make_values())
     winner = min(times, key=lambda member: times[member] * (1 if member is default else _MARGIN))
     record = {
         "version": RECORD_VERSION,
@@ -91,10 +92,14 @@ def _gpu_name(device: torch.device) -> str | None:
 def _why_not_time(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "the emulator's times say nothing about a GPU"
+    return "a CUDA graph is being captured" if is_capturing(device) else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
     with torch.cuda.device(device):
-        return (
-            "a CUDA graph is being captured" if torch.cuda.is_current_stream_capturing() else None
-        )
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _load(family: Family, record: Mapping[str, object]) -> Executable | None:
@@ -106,27 +111,27 @@ def _load(family: Family, record: Mapping[str, object]) -> Executable | None:
         return None
 
 
-def _build(family: Family, members: Sequence[Member]) -> list[Executable]:
+def _build(family: Family, ranked: Sequence[Member], count: int) -> dict[Member, Executable]:
     """NVRTC releases the GIL, so each cubin builds while the next kernel is being printed."""
-    with ThreadPoolExecutor() as pool:
-        with tqdm(
-            total=len(members), desc=f"Tuning {family.name}", leave=False, disable=None
-        ) as bar:
-            executables, builds = [], []
-            for member in members:
-                executables.append(family.executable_of(member))
-                builds.append(pool.submit(executables[-1].build))
-                builds[-1].add_done_callback(lambda _: bar.update())
-            for build in builds:
-                build.result()
+    executables, builds = {}, []
+    progress = tqdm(
+        total=min(count, len(ranked)), desc=f"Tuning {family.name}", leave=False, disable=None
+    )
+    with ThreadPoolExecutor() as pool, progress:
+        for member in itertools.islice(family.buildable(ranked), count):
+            executables[member] = family.executable_of(member)
+            builds.append(pool.submit(executables[member].build))
+            builds[-1].add_done_callback(lambda _: progress.update())
+        for build in builds:
+            build.result()
     return executables
 
 
 def _measure(
-    members: Sequence[Member], executables: Sequence[Executable], values: Sequence[object]
+    executables: Mapping[Member, Executable], values: Sequence[object]
 ) -> dict[Member, float]:
     """Microseconds for each member whose result agrees with the first's."""
-    params = zip(executables[0].spec.params, values, strict=True)
+    params = zip(next(iter(executables.values())).spec.params, values, strict=True)
     written = {
         index: value
         for index, (param, value) in enumerate(params)
@@ -141,7 +146,7 @@ def _measure(
 
     expected: list[torch.Tensor] | None = None
     correct = {}
-    for member, executable in zip(members, executables, strict=True):
+    for member, executable in executables.items():
         reset()
         executable(*arguments)
         expected = expected or [tensor.clone() for tensor in stand_ins.values()]

@@ -48,6 +48,7 @@ struct TmaStore {
   Box box;
   int offset;
   int group;
+  bool adds;
   std::vector<uchar> data;
 };
 

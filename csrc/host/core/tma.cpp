@@ -121,7 +121,7 @@ void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Co
   }
 }
 
-void tma_store(const void* src, uint64_t map, Coordinates origin) {
+void tma_store(const void* src, uint64_t map, Coordinates origin, bool adds) {
   const Box box = checked_box(map, origin, "tma_store");
   if (!box.map.writable) fault(*self, "tma_store writes to a tensor that the kernel declares that it only reads.");
   const int lowest = *std::min_element(origin.values, origin.values + origin.rank);
@@ -130,7 +130,7 @@ void tma_store(const void* src, uint64_t map, Coordinates origin) {
   for_each_box_chunk(box.map, offset, [](int, int shared) {
     ++begin_async_read(shared, self->proxy_fenced_at, "a TMA store reads").store_readers;
   });
-  self->stores.push_back({box, offset, self->store_groups, {}});
+  self->stores.push_back({box, offset, self->store_groups, adds, {}});
 }
 
 void tma_store_wait_read(int pending) {
@@ -159,8 +159,11 @@ void check_tma_at_exit(const Block& block) {
 
 void write_stores_to_global() {
   for (const TmaStore& store : cluster->unwritten_stores) {
-    for_each_row_inside(store.box,
-                        [&](int64_t at, uchar* global, int64_t bytes) { memcpy(global, &store.data[at], bytes); });
+    for_each_row_inside(store.box, [&](int64_t at, uchar* global, int64_t bytes) {
+      if (!store.adds) return void(memcpy(global, &store.data[at], bytes));
+      const auto* addends = reinterpret_cast<const float*>(&store.data[at]);
+      for (size_t i = 0; i < bytes / sizeof(float); ++i) reinterpret_cast<float*>(global)[i] += addends[i];
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 // Instructions that a warp executes together. Between them, its lanes run independently.
 #include <cstring>
 
+#include "../thread.h"
 #include "machine.h"
 
 namespace ts::host {
@@ -35,6 +36,20 @@ void require_whole_warp(const char* instruction) {
   const uint live = self->warp->live;
   if (live != ~0u)
     fault(*self, "%s needs all 32 lanes, but only %d are running.", instruction, __builtin_popcount(live));
+}
+
+uint shuffle_xor(uint bits, int mask) {
+  struct Operands {
+    uint sent, received;
+    int mask;
+  } mine{bits, 0, mask};
+  self->operands = &mine;
+  as_warp("shuffle_xor", [] {
+    require_whole_warp("shuffle_xor");
+    const auto of = [](int lane) { return static_cast<Operands*>(const_cast<void*>(self->warp->lanes[lane].operands)); };
+    for (int lane = 0; lane < kWarpSize; ++lane) of(lane)->received = of((lane ^ of(lane)->mask) % kWarpSize)->sent;
+  });
+  return mine.received;
 }
 
 // Nobody waits for a lane that has exited.

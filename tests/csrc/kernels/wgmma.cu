@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) kernel(const T* a, const T*
 #pragma unroll
   for (int j = 0; j < K / 4; ++j) {
     const T* const pair = a + (row + j % 2 * 8) * K + j / 2 * 8 + column;
-    fragment[j] = ts::join(pair[0], pair[1]);
+    fragment[j] = pair[0].bits | uint(pair[1].bits) << 16;
   }
   float d[N / 2];
 #pragma unroll

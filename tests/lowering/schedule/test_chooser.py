@@ -190,3 +190,54 @@ def test_specialization_can_be_turned_off():
     off = {torch_tilescale.PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: True}
     schedule = torch_tilescale.compile(matmul.program(*LARGE[matmul]), pass_configs=off).schedule
     assert len(schedule.roles) == 1 and schedule.pipelines[0].depth > 2
+
+
+def test_a_tile_that_the_threads_change_is_not_read_in_turns(device):
+    @T.prim_func
+    def rectified(x: T.Tensor((128, 256), T.float16), out: T.Tensor((128, 128), T.float32)):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((128, 64), T.float16), T.alloc_shared((128, 64), T.float16)
+            acc = T.alloc_fragment((128, 128), T.float32)
+            T.clear(acc)
+            for k in T.Pipelined(4):
+                T.copy(x[0, k * 64], a)
+                T.copy(x[0, k * 64], b)
+                for i, j in T.Parallel(128, 64):
+                    a[i, j] = T.max(a[i, j], 0)
+                T.gemm(a, b, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    assert not any("in turns" in c.summary for c in options_of(rectified).candidates)
+    x = torch.randint(-3, 4, (128, 256), device=device).half()
+    assert torch.equal(
+        torch_tilescale.compile(rectified, out_idx=1)(x), x.relu().float() @ x.float().T
+    )
+
+
+def test_loops_that_reuse_a_tile_share_its_pipeline(device):
+    @T.prim_func
+    def twice(x: T.Tensor((8, 64, 64), T.float16), out: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            tile, acc = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            T.clear(acc)
+            for k in T.Pipelined(5, num_stages=3):
+                T.copy(x[k, 0, 0], tile)
+                T.gemm(tile, tile, acc)
+            for k in T.Pipelined(3, num_stages=3):
+                T.copy(x[5 + k, 0, 0], tile)
+                T.gemm(tile, tile, acc, transpose_B=True)
+            T.copy(acc, out)
+
+    x = torch.randint(-3, 4, (8, 64, 64), device=device).float()
+    expected = (x[:5] @ x[:5]).sum(0) + (x[5:] @ x[5:].mT).sum(0)
+    for candidate in {
+        c.summary.split(", depth")[0]: c for c in options_of(twice).candidates
+    }.values():
+        assert [(p.name, p.depth) for p in candidate.schedule.pipelines] == [("tile", 3)]
+        kernel = torch_tilescale.compile(twice, out_idx=1, schedule=candidate.schedule)
+        assert torch.equal(kernel(x.half()), expected)
+
+
+def test_says_why_a_load_has_no_pipeline():
+    reasons = {draft.summary: draft.reason for draft in options_of(looped(0)).rejected}
+    assert "num_stages=0" in reasons["a pipeline for tile"]

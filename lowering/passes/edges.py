@@ -1,0 +1,68 @@
+"""Skips a masking loop on every tile that lies wholly on the side that the mask keeps."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.nodes import If, Parallel, Program, Stmt, Store
+from torch_tilescale.lowering.ir.scalar import Expr, sym, tirx, tvm
+
+
+def mask_edges_only(program: Program) -> Program:
+    """For `x[i, j] = T.if_then_else(test, x[i, j], other)`. If the test is made of inequalities
+    that are linear in the indices, it holds all over the tile once it holds at the corners."""
+    bounds = Bounds(program)
+
+    def guarded(stmt: Stmt) -> list[Stmt]:
+        test = kept_where(stmt)
+        if (
+            test is None
+            or not isinstance(stmt, Parallel)
+            or program.thread in scalar.variables(test)
+        ):
+            return [stmt]
+        corners = [_at_worst_corner(part, stmt) for part in _conjuncts(test)]
+        if any(corner is None for corner in corners):
+            return [stmt]
+        on_edge = bounds.simplify(tirx.Not(scalar.all_of(corners)))
+        return [stmt if scalar.as_int(on_edge) == 1 else If(on_edge, (stmt,), where=stmt.where)]
+
+    return replace(program, body=walk.transform(program.body, guarded))
+
+
+def kept_where(stmt: Stmt) -> Expr | None:
+    """The test of a masking loop."""
+    if not isinstance(stmt, Parallel) or len(stmt.body) != 1:
+        return None
+    (store,) = stmt.body
+    if not isinstance(store, Store) or store.atomic or not isinstance(store.value, tvm.ir.Call):
+        return None
+    if not store.value.op.name.endswith("if_then_else"):
+        return None
+    test, kept, _ = store.value.args
+    return test if scalar.same(kept, store.buffer.load(*store.indices)) else None
+
+
+def _conjuncts(test: Expr) -> Iterator[Expr]:
+    if isinstance(test, tirx.And):
+        yield from itertools.chain(_conjuncts(test.a), _conjuncts(test.b))
+    else:
+        yield test
+
+
+def _at_worst_corner(test: Expr, loop: Parallel) -> Expr | None:
+    if not isinstance(test, (tirx.LT, tirx.LE)) or scalar.loads(test):
+        return None
+    if any(scalar.dtype_of(node) != "int32" for node in scalar.nodes(test)[:-1]):
+        return None
+    terms = sym.detect_linear_equation(test.a - test.b, list(loop.axes))
+    slopes = [scalar.as_int(term) for term in terms][: len(loop.axes)]
+    if not slopes or None in slopes:
+        return None
+    ends = (
+        extent - 1 if (slope or 0) > 0 else 0
+        for slope, extent in zip(slopes, loop.extents, strict=True)
+    )
+    return scalar.substitute(test, dict(zip(loop.axes, ends, strict=True)))
