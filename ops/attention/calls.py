@@ -9,7 +9,6 @@ import math
 import torch
 from torch import Tensor
 
-from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.ops.attention import results
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import layout_of
@@ -47,13 +46,22 @@ def backward(
         dq, dk, dv = (results.new_gradient(operand).zero_() for operand in (q, k, v))
     else:
         grad, q, k, v, out = map(_readable, (grad, q, k, v, out))
-        lse, mask, scale = _padded(lse, q), _expanded(mask, q, k), _scale_or_default(scale, q)
+        mask, scale = _expanded(mask, q, k), _scale_or_default(scale, q)
         # Read here and not passed in, or a compiled graph would keep the value it was traced with.
         deterministic = torch.are_deterministic_algorithms_enabled()
         dq, dk, dv = kernels.backward(
             grad, q, k, v, out, lse, mask, is_causal, scale, deterministic
         )
     return dq.detach(), dk.detach(), dv.detach()
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    from torch_tilescale.ops.attention import kernels
+
+    packed = results.new_packed_mask(mask)
+    if mask.numel():
+        kernels.pack_mask(mask, packed)
+    return packed
 
 
 def _any_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -71,15 +79,11 @@ def _suits_tma(layout: Layout) -> bool:
     return layout.suits_tma
 
 
-def _padded(lse: Tensor, q: Tensor) -> Tensor:
-    """Hooks on saved tensors, such as `save_on_cpu`, may hand it back without its padding."""
-    if lse.stride() == results.lse_strides(q) and lse.data_ptr() % ALIGNMENT == 0:
-        return lse
-    return results.new_lse(q).copy_(lse)
-
-
 def _expanded(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    return None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+    if mask is None:
+        return None
+    is_packed = mask.dtype == torch.int32
+    return mask.contiguous() if is_packed else mask.expand(*q.shape[:3], k.shape[2])
 
 
 def _scale_or_default(scale: float | None, q: Tensor) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_tilescale._torch_private import is_known
+from torch_tilescale.ops.attention.results import is_worth_packing
 from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, heads_of
 
 
@@ -25,6 +26,9 @@ def attention(
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
     if attn_mask is not None and attn_mask.dim() > 3 and len(batch) > 1:
         attn_mask = _fold_mask(attn_mask, batch)
+    if attn_mask is not None and is_worth_packing(attn_mask, q):
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())].expand(-1, -1, q.size(2), k.size(2))
+        attn_mask = torch.ops.tilescale._pack_mask.default(attn_mask)
     forward = torch.ops.tilescale._attention_forward.default
     out: Tensor = forward(q, k, v, attn_mask, is_causal, scale)[0]
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])

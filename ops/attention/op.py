@@ -1,4 +1,4 @@
-"""Registers `torch.ops.tilescale.attention`, and the two private ops that it runs on."""
+"""Registers `torch.ops.tilescale.attention`, and the private ops that it runs on."""
 
 from torch import Tensor
 
@@ -24,7 +24,8 @@ library.define_composite(
 library.autocast_like_matmul("attention")
 
 # Private: these trust that `attention` has checked and folded their operands. The mask is still
-# unexpanded, and `lse` is each query's log-sum-exp, in the form that backward reads.
+# unexpanded, or if int32, comes from `_pack_mask`. `lse` is each query's log-sum-exp.
+library.define("_pack_mask(Tensor mask) -> Tensor", calls.pack_mask, results.new_packed_mask)
 library.define(
     "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale)"
     " -> (Tensor out, Tensor lse)",

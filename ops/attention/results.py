@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-_LSE_ROW_STEP = 4  # TMA needs rows that start on multiples of 16 bytes.
+from torch_tilescale._torch_private import is_known
+from torch_tilescale.ops.attention.variant import BLOCK, GROUP_KEYS, GROUP_WORDS
 
 
 def new_out(q: Tensor, v: Tensor) -> Tensor:
@@ -15,13 +16,20 @@ def new_gradient(operand: Tensor) -> Tensor:
 
 
 def new_lse(q: Tensor) -> Tensor:
-    return q.new_empty_strided(q.shape[:3], lse_strides(q), dtype=torch.float32)
+    return q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def lse_strides(q: Tensor) -> tuple[int, int, int]:
-    _, heads, length, _ = q.shape
-    pitch = (length + _LSE_ROW_STEP - 1) // _LSE_ROW_STEP * _LSE_ROW_STEP
-    return heads * pitch, pitch, 1
+def is_worth_packing(mask: Tensor, q: Tensor) -> bool:
+    """A few queries read a boolean mask as it is."""
+    return mask.dtype == torch.bool and not is_known(q.shape[-2] <= BLOCK)
+
+
+def new_packed_mask(mask: Tensor) -> Tensor:
+    """See `programs_masks` for what it holds."""
+    batch, heads, queries, keys = mask.shape
+    rows = queries + (queries + BLOCK - 1) // BLOCK
+    words = (keys + GROUP_KEYS - 1) // GROUP_KEYS * GROUP_WORDS
+    return mask.new_empty((batch, heads, rows, words), dtype=torch.int32)
 
 
 def _heads_inside_length(like: Tensor, head_size: int) -> Tensor:

@@ -145,9 +145,7 @@ def test_opcheck(leaves, device):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "tilescale"])
-def test_two_compiled_graphs_serve_every_length(leaves, device, backend, monkeypatch):
-    """Torch's tracer guards on whether lse is contiguous, as it is for multiples of 4 queries."""
-
+def test_one_compiled_graph_serves_every_length(leaves, device, backend, monkeypatch):
     def model(q, k, v, mask):
         return attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
@@ -158,7 +156,7 @@ def test_two_compiled_graphs_serve_every_length(leaves, device, backend, monkeyp
     for queries, keys, batch in [(37, 45, 3), (40, 19, 5), (50, 50, 2), (8, 61, 4)]:
         inputs, mask = leaves(queries, keys, batch), torch.rand(queries, keys, device=device) < 0.7
         assert_same(*(with_gradients(f(*inputs, mask), inputs) for f in (compiled, model)))
-    assert counter.frame_count <= 2
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,0 +1,188 @@
+"""Attention's backward pass. Scores are computed keys first, so that the weights and their
+gradients are the left operands of the products that make dV and dK."""
+
+import torch_tilescale.language as T
+from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.ops.attention.programs_shared import (
+    INFINITY,
+    Sizes,
+    apply_masks,
+    count_visits,
+    visit,
+    weight,
+)
+from torch_tilescale.ops.attention.variant import Variant
+
+_ROWS = 32
+
+
+def prepare_program(variant: Variant) -> Program:
+    """Each row's `sum(grad * out)`, and a shift that is finite even if the row sees no key."""
+    s = Sizes(variant)
+
+    @T.prim_func
+    def attention_prepare(
+        grad: s.per_query("grad", s.value_dim),
+        out: s.per_query("out", s.value_dim),
+        lse: s.statistics("lse"),
+        shift: s.per_query("shift", dtype="float32"),
+        delta: s.per_query("delta", dtype="float32"),
+    ) -> None:
+        with T.Kernel(s.heads, T.ceildiv(s.queries, _ROWS), s.batch) as (h, m, b):
+            grads, outs = (
+                T.alloc_fragment((_ROWS, variant.width), variant.dtype) for _ in range(2)
+            )
+            products = T.alloc_fragment((_ROWS, variant.width), T.float32)
+            sums = T.alloc_fragment(_ROWS, T.float32)
+            T.copy(grad[b, h, m * _ROWS, 0], grads)
+            T.copy(out[b, h, m * _ROWS, 0], outs)
+            for i, j in T.Parallel(_ROWS, variant.width):
+                products[i, j] = T.float32(grads[i, j]) * T.float32(outs[i, j])
+            T.reduce_sum(products, sums, dim=1)
+            for i in T.Parallel(_ROWS):
+                row = m * _ROWS + i
+                delta[b, h, row] = sums[i]
+                shift[b, h, row] = T.if_then_else(lse[b, h, row] == -INFINITY, 0, lse[b, h, row])
+
+    return attention_prepare
+
+
+def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) -> Program:
+    """dK and dV for one tile of keys. `with_dq` also adds that tile's part of dQ to `dq_sum`."""
+    s, dtype, width = Sizes(variant), variant.dtype, variant.width
+    # Wide results are split by columns, and then every warpgroup needs all of the weights.
+    alloc_operand = T.alloc_shared if tile_k < 128 else T.alloc_fragment
+
+    @T.prim_func
+    def attention_backward(
+        q: s.per_query("q", s.dim),
+        k: s.per_key("k", s.dim),
+        v: s.per_key("v", s.value_dim),
+        mask: s.mask(),
+        visits: s.visits(),
+        scale: T.float32,
+        grad: s.per_query("grad", s.value_dim),
+        shift: s.per_query("shift", dtype="float32"),
+        delta: s.per_query("delta", dtype="float32"),
+        dk: s.per_key("dk", s.dim),
+        dv: s.per_key("dv", s.value_dim),
+        dq_sum: s.per_query("dq", s.dim, dtype="float32") if with_dq else T.Tensor(0, dtype),
+    ) -> None:
+        with T.Kernel(T.ceildiv(s.keys, tile_k), s.key_heads, s.batch) as (n, key_head, b):
+            k_tile, v_tile = (T.alloc_shared((tile_k, width), dtype) for _ in range(2))
+            q_tile, grad_tile = (T.alloc_shared((tile_q, width), dtype) for _ in range(2))
+            shifts, deltas = (T.alloc_shared(tile_q, T.float32) for _ in range(2))
+            scores, slopes = (T.alloc_fragment((tile_k, tile_q), T.float32) for _ in range(2))
+            weights, d_scores = (alloc_operand((tile_k, tile_q), dtype) for _ in range(2))
+            dk_acc, dv_acc = (T.alloc_fragment((tile_k, width), T.float32) for _ in range(2))
+            left, group = n * tile_k, s.heads // s.key_heads
+            first = left // tile_q if variant.causal else 0
+
+            T.copy(k[b, key_head, left, 0], k_tile)
+            T.copy(v[b, key_head, left, 0], v_tile)
+            T.clear(dk_acc)
+            T.clear(dv_acc)
+            for member in T.serial(group):
+                h, unmasked = key_head * group + member, T.ceildiv(s.queries, tile_q) - first
+                for step in T.Pipelined(count_visits(s, visits, (b, h, n), unmasked)):
+                    m, is_mixed = visit(s, visits, (b, h, n), step, first)
+                    top = m * tile_q
+                    T.copy(q[b, h, top, 0], q_tile)
+                    T.copy(grad[b, h, top, 0], grad_tile)
+                    T.copy(shift[b, h, top], shifts)
+                    T.copy(delta[b, h, top], deltas)
+                    T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
+                    T.gemm(v_tile, grad_tile, slopes, transpose_B=True, clear_accum=True)
+                    apply_masks(
+                        s, scores, mask, scale, (b, h, top, left, is_mixed), keys_first=True
+                    )
+                    for i, j in T.Parallel(tile_k, tile_q):
+                        scores[i, j] = weight(variant, scores[i, j], scale, shifts[j])
+                    for i, j in T.Parallel(tile_k, tile_q):
+                        slopes[i, j] = scores[i, j] * (slopes[i, j] - deltas[j])
+                    T.copy(scores, weights)
+                    T.copy(slopes, d_scores)
+                    T.gemm(weights, grad_tile, dv_acc)
+                    if with_dq:
+                        dq = T.alloc_fragment((tile_q, width), T.float32)
+                        T.gemm(d_scores, k_tile, dq, transpose_A=True, clear_accum=True)
+                    T.gemm(d_scores, q_tile, dk_acc)
+                    if with_dq:
+                        T.atomic_add(dq_sum[b, h, top, 0], dq)
+            for i, j in T.Parallel(tile_k, width):
+                dk_acc[i, j] *= scale
+            T.copy(dk_acc, dk[b, key_head, left, 0])
+            T.copy(dv_acc, dv[b, key_head, left, 0])
+
+    return attention_backward
+
+
+def round_program(variant: Variant) -> Program:
+    """dQ from its float32 sum."""
+    s = Sizes(variant)
+
+    @T.prim_func
+    def attention_round(
+        dq_sum: s.per_query("sum", s.dim, dtype="float32"),
+        scale: T.float32,
+        dq: s.per_query("dq", s.dim),
+    ) -> None:
+        with T.Kernel(s.heads, T.ceildiv(s.queries, _ROWS), s.batch) as (h, m, b):
+            values = T.alloc_fragment((_ROWS, variant.width), T.float32)
+            T.copy(dq_sum[b, h, m * _ROWS, 0], values)
+            for i, j in T.Parallel(_ROWS, variant.width):
+                values[i, j] *= scale
+            T.copy(values, dq[b, h, m * _ROWS, 0])
+
+    return attention_round
+
+
+def queries_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
+    """dQ for one tile of queries, summed in a fixed order. It computes the scores once more."""
+    s, dtype, width = Sizes(variant), variant.dtype, variant.width
+
+    @T.prim_func
+    def attention_dq(
+        q: s.per_query("q", s.dim),
+        k: s.per_key("k", s.dim),
+        v: s.per_key("v", s.value_dim),
+        mask: s.mask(),
+        visits: s.visits(),
+        scale: T.float32,
+        grad: s.per_query("grad", s.value_dim),
+        shift: s.per_query("shift", dtype="float32"),
+        delta: s.per_query("delta", dtype="float32"),
+        dq: s.per_query("dq", s.dim),
+    ) -> None:
+        with T.Kernel(T.ceildiv(s.queries, tile_q), s.heads, s.batch) as (m, h, b):
+            q_tile, grad_tile = (T.alloc_shared((tile_q, width), dtype) for _ in range(2))
+            k_tile, v_tile = (T.alloc_shared((tile_k, width), dtype) for _ in range(2))
+            shifts, deltas = (T.alloc_fragment(tile_q, T.float32) for _ in range(2))
+            scores, slopes = (T.alloc_fragment((tile_q, tile_k), T.float32) for _ in range(2))
+            d_scores = T.alloc_fragment((tile_q, tile_k), dtype)
+            acc = T.alloc_fragment((tile_q, width), T.float32)
+            top, key_head = m * tile_q, h // (s.heads // s.key_heads)
+            keys = T.min(s.keys, top + tile_q) if variant.causal else s.keys
+
+            T.copy(q[b, h, top, 0], q_tile)
+            T.copy(grad[b, h, top, 0], grad_tile)
+            T.copy(shift[b, h, top], shifts)
+            T.copy(delta[b, h, top], deltas)
+            T.clear(acc)
+            for step in T.Pipelined(count_visits(s, visits, (b, h, m), T.ceildiv(keys, tile_k))):
+                n, is_mixed = visit(s, visits, (b, h, m), step)
+                T.copy(k[b, key_head, n * tile_k, 0], k_tile)
+                T.copy(v[b, key_head, n * tile_k, 0], v_tile)
+                T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+                T.gemm(grad_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
+                apply_masks(s, scores, mask, scale, (b, h, top, n * tile_k, is_mixed))
+                for i, j in T.Parallel(tile_q, tile_k):
+                    p = weight(variant, scores[i, j], scale, shifts[i])
+                    slopes[i, j] = p * (slopes[i, j] - deltas[i])
+                T.copy(slopes, d_scores)
+                T.gemm(d_scores, k_tile, acc)
+            for i, j in T.Parallel(tile_q, width):
+                acc[i, j] *= scale
+            T.copy(acc, dq[b, h, top, 0])
+
+    return attention_dq
