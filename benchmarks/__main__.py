@@ -14,6 +14,8 @@ from benchmarks.runner import run_group
 GROUPS = {
     "gemm": "GEMM against cuBLAS",
     "attention": "Attention against cuDNN",
+    "masks": "Attention with a causal mask as a tensor, against our own is_causal",
+    "overlap": "Attention's forward program as chosen, against simpler schedules",
     "choice": "GEMM: the first choice against the best measured candidate",
     "programs": "Users' tile programs: the chosen schedule against the others",
     "unaligned": "A GEMM of odd width against Inductor",

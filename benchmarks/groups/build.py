@@ -17,6 +17,7 @@ from benchmarks.results import Cases, Result
 
 SIZE = 4096
 ROW_COUNTS = sorted({i + round(16384 ** (i / 99)) for i in range(100)})
+LENGTHS = range(65, 8192, 407)
 
 
 def _seconds_of_a_call(layout: str, m: int, dtype: torch.dtype) -> float:
@@ -64,6 +65,33 @@ def _with_warm_cache(cache: str) -> list[Result]:
     ]
 
 
+def _attention_with_empty_cache(cache: str) -> list[Result]:
+    def seconds(length: int, size: int, causal: bool) -> float:
+        q = torch.randn(2, 8, length, size, device="cuda", dtype=torch.bfloat16)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        torch.ops.tilescale.attention(q, q, q, is_causal=causal)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    first = seconds(SIZE, 128, causal=False)
+    later = [seconds(SIZE, size, causal=True) for size in (64, 128, 256)]
+    before = _kernels_in(cache)
+    for length in LENGTHS:
+        seconds(length, 128, causal=True)
+    slowest = f"slowest {max(later):.2f} s"
+    return [
+        Result("first attention kernel, with the compiler's imports", "s", first),
+        Result("one new attention kernel", "s", statistics.median(later), note=slowest),
+        Result(
+            f"attention kernels built for {len(LENGTHS)} more lengths",
+            "kernels",
+            _kernels_in(cache) - before,
+            note=f"from {LENGTHS[0]} to {LENGTHS[-1]}",
+        ),
+    ]
+
+
 def _use_cache(cache: str) -> None:
     os.environ["TILESCALE_CACHE_DIR"] = cache
 
@@ -80,6 +108,11 @@ def measure_cache(case: str) -> Iterator[Result]:
         yield from _in_new_process(_with_warm_cache, cache)
 
 
+def measure_attention(case: str) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory(prefix="tilescale-benchmark-") as cache:
+        yield from _in_new_process(_attention_with_empty_cache, cache)
+
+
 def measure_memory(case: str) -> Iterator[Result]:
     a, b = operands("nt", SIZE, SIZE, SIZE, "cuda")
     torch.cuda.reset_peak_memory_stats()
@@ -89,4 +122,8 @@ def measure_memory(case: str) -> Iterator[Result]:
     yield Result(case, "bytes", extra, note=f"nt {SIZE}x{SIZE}x{SIZE}")
 
 
-CASES: Cases = {"cache": measure_cache, "memory beyond the output": measure_memory}
+CASES: Cases = {
+    "cache": measure_cache,
+    "attention kernels": measure_attention,
+    "memory beyond the output": measure_memory,
+}

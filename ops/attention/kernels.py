@@ -99,7 +99,7 @@ def _packs_heads(queries: int, variant: Variant) -> bool:
     return queries == 1 and not variant.causal and variant.mask != PACKED
 
 
-def _forward_kernel(
+def forward_kernel(
     variant: Variant, batch: int, heads: int, queries: int, keys: int
 ) -> tuple[Kernel, tuple[int, int], int]:
     """The kernel, its tile, and the number of shares into which it splits the keys."""
@@ -127,7 +127,7 @@ def describe(
     variant = _variant(q, v, kind, is_causal, 1.0 if scale is None else scale)
     if _packs_heads(queries, variant):
         heads, queries = key_heads, heads // key_heads
-    chosen, _, splits = _forward_kernel(variant, batch, heads, queries, keys)
+    chosen, _, splits = forward_kernel(variant, batch, heads, queries, keys)
     sizes = {"batch": batch, "heads": heads, "key_heads": key_heads, "splits": splits}
     sizes |= {"queries": queries, "keys": keys, "dim": dim, "value_dim": value_dim}
     return chosen.family.describe(chosen.member, chosen.sizes | sizes)
@@ -143,7 +143,7 @@ def forward(
         q, out, lse = (t.unflatten(1, (k.size(1), -1)).squeeze(3) for t in (q, out, lse))
         mask = None if mask is None else mask.unflatten(1, (k.size(1), -1)).squeeze(3)
     batch, heads, queries, _ = q.shape
-    chosen, tile, splits = _forward_kernel(variant, batch, heads, queries, k.size(2))
+    chosen, tile, splits = forward_kernel(variant, batch, heads, queries, k.size(2))
     inputs = (q, k, v, *_mask_inputs(q, k, mask, tile), scale)
     if splits == 1:
         chosen.run(*inputs, out, lse)

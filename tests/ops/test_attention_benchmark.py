@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from benchmarks import timing
-from benchmarks.groups import attention
+from benchmarks.groups import attention, masks, overlap
 from benchmarks.groups.attention import Problem
 
 CAUSAL = Problem(2, 4, 2, 160, 64, causal=True)
@@ -54,3 +54,16 @@ def test_memory_is_counted_beyond_the_results(backward, results, monkeypatch):
     (result,) = attention.measure_memory("case", problem, backward, device="cpu")
     assert (result.ours, result.ratio) == (1 - results / 16, None)
     assert result.note == f"{1 - results / 64:.4g} MiB at 64 tokens"
+
+
+@pytest.mark.parametrize(
+    ("measure", "peers"),
+    [
+        (lambda *given, device: masks.measure(*given, "opaque", device), ["is_causal"]),
+        (overlap.measure, ["producer and consumer", "not specialized"]),
+    ],
+)
+def test_cases_whose_peers_are_our_own_kernels(measure, peers, monkeypatch):
+    monkeypatch.setattr(timing, "compare", lambda calls, rounds: dict.fromkeys(calls, 2.0))
+    (result,) = measure("case", CAUSAL, device="cpu")
+    assert list(result.peers) == peers

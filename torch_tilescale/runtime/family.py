@@ -75,6 +75,10 @@ class Family:
         self._executables: dict[tuple[str, str], Executable] = {}
         self._lock = threading.RLock()
 
+    def unspecialized(self) -> "Family":
+        """The same programs, with only the schedules that give every warp the same work."""
+        return Family([*self.key, "one role"], self._programs, specialize=False)
+
     @property
     def members(self) -> list[Member]:
         with self._lock:
