@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+OUR_PRODUCTS = ("tilescale::gemm", "tilescale::_gemm_out")
 TORCH_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 # Rounding to bf16 moves a value by up to 2**-8 of itself.
 PRODUCT_TOLERANCE = 2**-7
@@ -14,6 +15,12 @@ PRODUCT_TOLERANCE = 2**-7
 class Products(NamedTuple):
     taken: int
     left: int
+
+
+class Attention(NamedTuple):
+    forward: int
+    backward: int
+    masks_packed: int
 
 
 def check(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
@@ -39,6 +46,15 @@ def count_products(call: Callable[[], object]) -> Products:
     for event in trace.events():
         caller = event.cpu_parent.name if event.cpu_parent else ""
         if not caller.startswith("tilescale::") and caller not in TORCH_PRODUCTS:
-            taken += event.name.startswith("tilescale::")
+            taken += event.name in OUR_PRODUCTS
             left += event.name in TORCH_PRODUCTS
     return Products(taken, left)
+
+
+def count_attention(call: Callable[[], object]) -> Attention:
+    """What one call runs of TileScale's attention. Compile first, as for `count_products`."""
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
+        call()
+    names = [e.name for e in trace.events() if not e.cpu_parent or e.cpu_parent.name != e.name]
+    ops = ("_attention_forward", "_attention_backward", "_pack_mask")
+    return Attention(*(names.count(f"tilescale::{op}") for op in ops))

@@ -114,6 +114,7 @@ def test_models_group(clock):
     config = GPT2Config(n_layer=1, n_embd=64, n_head=2, use_cache=False, **no_dropout)
     (result,) = models.measure("case", config, 2, 16, training=True, device="cpu")
     assert (result.taken, result.left, list(result.peers)) == (12, 0, ["Inductor", "eager"])
+    assert result.note == "attention: 1 of 1 taken"
 
 
 def test_the_build_group_tries_100_values_of_m():

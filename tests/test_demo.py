@@ -21,12 +21,12 @@ def test_runs_on_the_emulator(no_hopper, capsys):
     main(["demo"])
     output = capsys.readouterr().out
     assert "on the emulator" in output
-    assert "TileScale takes 8 of 8 candidate operations" in output
+    assert "TileScale takes 10 of 10 candidate operations" in output
     assert output.endswith("The result matches eager.\n")
 
 
 def test_fails_when_the_kernels_are_wrong(no_hopper, monkeypatch):
-    monkeypatch.setattr(plans, "gemm", lambda a, b, bias, out: out.zero_())
+    monkeypatch.setattr(plans, "gemm", lambda a, b, bias, out, timed: out.zero_())
     with pytest.raises(SystemExit, match="The result is wrong"):
         main(["demo"])
 
@@ -35,7 +35,7 @@ def test_fails_when_the_kernels_are_wrong(no_hopper, monkeypatch):
 def test_times_three_contenders_on_the_gpu(capsys):
     main(["demo"])
     output = capsys.readouterr().out
-    assert "TileScale takes 16 of 16 candidate operations" in output
+    assert "TileScale takes 20 of 20 candidate operations" in output
     rows = [line.split() for line in output.splitlines()[-3:]]
     assert [row[0] for row in rows] == ["TileScale", "Inductor", "eager"]
     assert all(float(row[1]) > 0 for row in rows)

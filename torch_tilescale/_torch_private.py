@@ -99,6 +99,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """False where it stands for a subclass, or for a tensor inside a `torch.func` transform."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return type(tensor) is FakeTensor
+
+
 def is_known(condition: bool | torch.SymBool) -> bool:
     """The condition, or False if it depends on a tensor's data."""
     if isinstance(condition, bool):
@@ -166,13 +173,18 @@ class _KeyedPass:
         return self._key
 
 
-def _with_pass(settings: dict[str, Any], run: GraphPass, key: str | None) -> dict[str, Any]:
-    """`settings`, with `run` after any pass that the user has set."""
+_JOINT, _POST_GRAD = "joint_custom_pre_pass", "post_grad_custom_pre_pass"
+
+
+def _with_pass(
+    settings: dict[str, Any], hook: str, run: GraphPass, key: str | None
+) -> dict[str, Any]:
+    """`settings`, with `run` after any pass that the user has set at `hook`."""
     from torch._inductor import config, custom_graph_pass
 
     keyed = custom_graph_pass.CustomGraphPass
     keyed.register(_KeyedPass)
-    theirs = settings.get("post_grad_custom_pre_pass", config.post_grad_custom_pre_pass)
+    theirs = settings.get(hook, getattr(config, hook))
     passes: Any = _KeyedPass(run, (key,) if key else None)
     if theirs and hasattr(custom_graph_pass, "get_custom_graph_passes"):
         passes = [*custom_graph_pass.get_custom_graph_passes(theirs), passes]
@@ -184,24 +196,30 @@ def _with_pass(settings: dict[str, Any], run: GraphPass, key: str | None) -> dic
 
         their_key = theirs.uuid() if isinstance(theirs, keyed) else None
         passes = _KeyedPass(both, (their_key, key) if their_key and key else None)
-    return {**settings, "post_grad_custom_pre_pass": passes}
+    return {**settings, hook: passes}
 
 
 def compile_with_pass(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     settings: dict[str, Any],
+    prepare: GraphPass,
     run: GraphPass,
     key: str | None,
 ) -> Any:
-    """Compiles with `run` applied to each ATen graph. With no `key`, nothing is cached."""
+    """Compiles with `prepare` applied before Inductor's patterns, and `run` to each forward and
+    backward graph. With no `key`, nothing is cached."""
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(module, inputs, config_patches=_with_pass(settings, run, key))
+    settings = _with_pass(_with_pass(settings, _JOINT, prepare, key), _POST_GRAD, run, key)
+    return compile_fx(module, inputs, config_patches=settings)
 
 
 def visit_aten_graphs(
-    module: fx.GraphModule, inputs: Sequence[Any], visit: Callable[[fx.Graph, bool], None]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    prepare: GraphPass,
+    visit: Callable[[fx.Graph, bool], None],
 ) -> list[int]:
     """Calls `visit(graph, is_backward)` wherever `compile_with_pass` would run its pass, and
     generates no code. Returns the positions of the inputs that `module` may write to."""
@@ -220,7 +238,9 @@ def visit_aten_graphs(
             if len(writes) != len(inputs):  # Aliased inputs were merged, or subclasses opened.
                 writes = [any(writes)] * len(inputs)
             written.extend(position for position, write in enumerate(writes) if write)
-        settings = _with_pass({"pattern_matcher": False}, lambda g: visit(g, backward), None)
+        settings = _with_pass(
+            {"pattern_matcher": False}, _POST_GRAD, lambda g: visit(g, backward), None
+        )
         with config.patch(settings), V.set_fake_mode(torch._guards.detect_fake_mode(examples)):
             compile_fx._recursive_post_grad_passes(graph, facts.get("is_inference", False))
         return make_boxed_func(graph.forward)
@@ -230,7 +250,8 @@ def visit_aten_graphs(
         enable_remote_autograd_cache=False,
         force_non_lazy_backward_lowering=True,
     ):
-        compile_fx.compile_fx(module, inputs, inner_compile=stop_after_passes)
+        patches = _with_pass({}, _JOINT, prepare, None)
+        compile_fx.compile_fx(module, inputs, stop_after_passes, config_patches=patches)
     return written
 
 

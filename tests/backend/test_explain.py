@@ -216,3 +216,9 @@ def test_errors_pass_through(randn):
     with pytest.raises(RuntimeError, match="must have same reduction dim"):
         explain(product, randn(4, 8), randn(4, 8))
     assert len(explain(product, randn(4, 8), randn(8, 4)).kernels) == 1
+
+
+def test_a_function_with_no_graph_does_not_blind_later_calls():
+    x = torch.randn(64, 64, dtype=torch.bfloat16)
+    assert explain(lambda x: None, x).graphs == 0
+    assert len(explain(torch.matmul, x, x).kernels) == 1

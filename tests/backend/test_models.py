@@ -1,10 +1,12 @@
 """Unchanged Hugging Face models, forward and backward."""
 
+from collections import Counter
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from benchmarks.checks import count_products
+from benchmarks.checks import count_attention, count_products
 from torch_tilescale import explain
 
 
@@ -36,7 +38,7 @@ def gpt2(layers, width):
         pytest.param(gpt2(2, 256), 9, 300, "cuda", id="gpt2-cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_every_linear_layer_is_taken(config, linears, length, place, request, assert_near):
+def test_linears_and_attention_are_taken(config, linears, length, place, request, assert_near):
     if place == "cpu":
         request.getfixturevalue("emulate")
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(place).train()
@@ -51,6 +53,10 @@ def test_every_linear_layer_is_taken(config, linears, length, place, request, as
 
     report = explain(model, tokens, labels=tokens)
     taken, _ = count_products(lambda: step(compiled))
-    assert taken == len(report.kernels) == 3 * linears
+    layers = config.num_hidden_layers
+    assert Counter(kernel.op for kernel in report.kernels) == {"gemm": taken, "attention": layers}
+    assert taken == 3 * linears
+    # Only a long mask is packed, and then once for all layers.
+    assert count_attention(lambda: step(compiled)) == (layers, layers, length > 128)
     # Llama finds its rotary angles by an fp32 product.
     assert all("fp32" in declined.summary for declined in report.declined)

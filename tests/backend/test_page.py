@@ -1,6 +1,7 @@
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import pytest
 import torch
 
 import torch_tilescale
@@ -57,3 +58,9 @@ def test_names_stay_text(tmp_path):
     report = replace(report, kernels=[replace(report.kernels[0], summary=MARKUP, location=MARKUP)])
     page = Page(report, tmp_path)
     assert "script" not in page.tags and MARKUP + "role" in page.text
+
+
+def test_a_kernel_is_explained_only_for_arguments_that_it_takes():
+    kernel = torch_tilescale.compile(chained.program(128, 128, 64), out_idx=-1)
+    with pytest.raises(torch_tilescale.ArgumentError, match="float32"):
+        torch_tilescale.explain(kernel, *(x.float() for x in chained.inputs(128, 128, 64, "cpu")))

@@ -1,5 +1,6 @@
 """What a matcher finds in a graph."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,11 @@ from torch_tilescale.lowering.launch import KernelSpec
 
 # Stands for a size that depends on a tensor's data.
 _TYPICAL_SIZE = 1024
+
+FP32_REASON = (
+    "the operands are fp32, and TileScale never lowers precision unasked: "
+    "cast the model to bf16 or fp16, or run it under torch.autocast"
+)
 
 _DTYPE_NAMES = {
     torch.bfloat16: "bf16",
@@ -26,22 +32,25 @@ class Call:
     """A call of `torch.ops.tilescale.<op>`.
 
     `describe` takes the same arguments, and gives the kernel that they get, or None for none.
+    `why_slow` is set where torch is expected to be faster.
     """
 
     op: str
-    args: tuple[fx.Node, ...]
+    args: tuple[fx.node.Argument, ...]
     describe: Callable[..., KernelSpec | None]
+    why_slow: str | None = None
 
     @property
     def target(self) -> Any:
         return getattr(torch.ops.tilescale, self.op).default
 
     def kernel(self) -> KernelSpec | None:
-        tensors = [value(arg) for arg in self.args]
+        values = [value(arg) if isinstance(arg, fx.Node) else arg for arg in self.args]
+        tensors = [t for t in values if isinstance(t, torch.Tensor)]
         sizes = (n for t in tensors for n in (*t.shape, *t.stride(), t.storage_offset()))
         if any(_torch_private.example_size(size) is None for size in sizes):
-            tensors = [_with_typical_sizes(tensor) for tensor in tensors]
-        return self.describe(*tensors)
+            values = [_with_typical_sizes(v) if isinstance(v, torch.Tensor) else v for v in values]
+        return self.describe(*values)
 
 
 @dataclass(frozen=True)
@@ -61,10 +70,18 @@ class Candidate:
 
 
 def value(node: fx.node.Argument) -> torch.Tensor:
-    """The fake tensor that stands for a node's result."""
+    """The fake tensor that stands for a node's result, in Dynamo's graph or an ATen one."""
     assert isinstance(node, fx.Node)
-    result: torch.Tensor = node.meta["val"]
+    result: torch.Tensor = node.meta["val" if "val" in node.meta else "example_value"]
     return result
+
+
+def called(node: fx.Node) -> str:
+    """`reshape` for `x.reshape` and `torch.reshape` in Dynamo's graph. Empty for others' code."""
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "")
+    return name if node.target in (getattr(torch, name, None), operator.getitem) else ""
 
 
 def _with_typical_sizes(tensor: torch.Tensor) -> torch.Tensor:

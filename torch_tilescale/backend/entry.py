@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from torch_tilescale import _torch_private
-from torch_tilescale.backend.graph_pass import cache_key, take_operations
+from torch_tilescale.backend.attention_pass import take_attention
+from torch_tilescale.backend.graph_pass import cache_key, log_decision, take_operations
 from torch_tilescale.backend.policy import Policy
+from torch_tilescale.backend.softmax_axis import hide_other_axes
 
 NAME = "tilescale"
 
@@ -20,7 +22,7 @@ _notices_given: set[str] = set()
 
 
 class Backend:
-    """Inductor, with a pass that hands TileScale the operations that it takes."""
+    """Inductor, with passes that hand TileScale the operations that it takes."""
 
     __name__ = NAME
 
@@ -35,8 +37,11 @@ class Backend:
         policy, inductor_options = Policy.from_options(mode, options or {})
         _notify_if_all_is_left(graph, policy)
         settings = _torch_private.inductor_settings(mode, inductor_options)
+        take_attention(graph, policy, log_decision)
         run = functools.partial(take_operations, policy=policy)
-        return _torch_private.compile_with_pass(graph, inputs, settings, run, cache_key(policy))
+        return _torch_private.compile_with_pass(
+            graph, inputs, settings, hide_other_axes, run, cache_key(policy)
+        )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

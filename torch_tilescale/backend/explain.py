@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,10 @@ from torch import fx
 
 from torch_tilescale import _torch_private
 from torch_tilescale.backend import matchers
+from torch_tilescale.backend.attention_pass import take_attention
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entry
+from torch_tilescale.backend.softmax_axis import hide_other_axes
 from torch_tilescale.runtime.errors import ArgumentError
 
 _POLICY = Policy(assume_hopper=True)
@@ -43,11 +46,12 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
         stack.enter_context(_torch_private.scratch_dynamo_state())
         # This also reaches the parts of `fn` that the user has already compiled.
         stack.enter_context(torch.compiler.set_stance("default", force_backend=_survey_backend))
-        survey = _Survey(stack)
+        # Dynamo skips for good a code object that once gave it no graph, so each call has its own.
+        survey = _Survey(stack, types.FunctionType(_call.__code__.replace(), globals()))
         _surveys.append(survey)
         stack.callback(_surveys.pop)
         with contextlib.suppress(_NothingLeftToSee):
-            torch.compile(_call, backend=_survey_backend, dynamic=False)(fn, args, kwargs)
+            torch.compile(survey.call, backend=_survey_backend, dynamic=False)(fn, args, kwargs)
     return Report(
         kernels=[found for found in survey.entries if isinstance(found, Kernel)],
         declined=[found for found in survey.entries if isinstance(found, Declined)],
@@ -69,6 +73,7 @@ class _Survey:
     """What one call of `explain` has seen, and how to undo what it has run."""
 
     undo: contextlib.ExitStack
+    call: Callable[..., object]
     entries: list[Entry] = field(default_factory=list)
     graphs: int = 0
     # Holding the tensors keeps their ids from being reused.
@@ -96,6 +101,15 @@ def _restore(tensor: torch.Tensor, saved: torch.Tensor) -> None:
         tensor.copy_(saved)
 
 
+def _copy(module: fx.GraphModule) -> fx.GraphModule:
+    """Has its own graph and sub-graphs, and shares everything else."""
+    result = fx.GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in list(result.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(result, name, _copy(child))
+    return result
+
+
 _one_at_a_time = threading.RLock()
 _surveys: list[_Survey] = []
 
@@ -104,14 +118,15 @@ def _survey_backend(module: fx.GraphModule, examples: Sequence[object]) -> Calla
     """Its graphs report when they run, since Dynamo compiles a repeated layer only once."""
     # AOTAutograd drops all work on meta tensors, so the report would be empty.
     has_meta = any(isinstance(value, torch.Tensor) and value.is_meta for value in examples)
-    is_everything = _torch_private.is_whole_function(module, _call)
-    eager = fx.GraphModule(module, copy.deepcopy(module.graph))  # Inductor changes `module`.
+    is_everything = _torch_private.is_whole_function(module, _surveys[-1].call)
+    eager = _copy(module)  # The passes change `module`.
     entries: list[Entry] = []
 
     def visit(graph: fx.Graph, backward: bool) -> None:
         entries.extend(entry(c, _POLICY.why_left(c), backward) for c in matchers.candidates(graph))
 
-    written = _torch_private.visit_aten_graphs(module, examples, visit)
+    take_attention(module, _POLICY, lambda c, reason: entries.append(entry(c, reason, False)))
+    written = _torch_private.visit_aten_graphs(module, examples, hide_other_axes, visit)
 
     def run(*inputs: object) -> Any:
         if has_meta:

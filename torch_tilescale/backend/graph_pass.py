@@ -10,6 +10,7 @@ from torch_tilescale import _torch_private
 from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.policy import Policy
+from torch_tilescale.backend.shared_masks import share_packed_masks
 from torch_tilescale.runtime.cache import package_hash
 
 _TIMED = "tilescale_timed_candidates"
@@ -23,10 +24,15 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     for candidate in matchers.candidates(graph):
         reason = policy.why_left(candidate)
-        if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", report.entry(candidate, reason, backward))
+        log_decision(candidate, reason, backward)
         if reason is None:
             _replace(graph, candidate, policy)
+    share_packed_masks(graph)
+
+
+def log_decision(candidate: Candidate, reason: str | None, backward: bool = False) -> None:
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("%s", report.entry(candidate, reason, backward))
 
 
 def cache_key(policy: Policy) -> str | None:

@@ -51,7 +51,9 @@ class Policy:
             return candidate.offer
         if candidate.nodes[-1].target == candidate.offer.target:
             return None  # The user's own call of our op.
-        return self.why_not_on(candidate.device)
+        return self.why_not_on(candidate.device) or (
+            None if self.force else candidate.offer.why_slow
+        )
 
     def why_not_on(self, device: torch.device) -> str | None:
         if device.type == "cuda":

@@ -87,6 +87,8 @@ class Report:
 
     @property
     def headline(self) -> str:
+        if self.kernels and not self.graphs:
+            return "A tile program, compiled by TileScale."
         taken, left = len(self.kernels), len(self.declined)
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
         return f"TileScale takes {taken} of {taken + left} candidate operations, in {graphs}."

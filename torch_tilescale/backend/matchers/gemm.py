@@ -5,6 +5,7 @@ from torch import fx
 
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale.backend.candidate import (
+    FP32_REASON,
     Call,
     Candidate,
     dtype_name,
@@ -45,10 +46,7 @@ def match(node: fx.Node) -> Candidate | None:
 def _obstacle(node: fx.Node, tensors: tuple[fx.Node, ...]) -> str | None:
     a, b, *bias = (value(tensor) for tensor in tensors)
     if a.dtype == b.dtype == torch.float32:
-        return (
-            "the operands are fp32, and TileScale never lowers precision unasked: "
-            "cast the model to bf16 or fp16, or run it under torch.autocast"
-        )
+        return FP32_REASON
     for name in ("alpha", "beta"):
         factor = node.kwargs.get(name, 1)
         if isinstance(factor, fx.Node) or factor != 1:

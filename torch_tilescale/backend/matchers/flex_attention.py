@@ -1,0 +1,15 @@
+"""`flex_attention`, on the Dynamo graph, so that the report can name it."""
+
+from torch import fx
+
+from torch_tilescale.backend.candidate import Candidate, dtype_name, shape_text, value
+
+_REASON = "TileScale has no kernel that runs a score_mod or reads a BlockMask"
+
+
+def match(node: fx.Node) -> Candidate | None:
+    if str(node.target) != "flex_attention":
+        return None
+    q, k = (value(arg) for arg in node.args[:2])
+    summary = f"flex_attention {dtype_name(q.dtype)} {shape_text(q)} on {shape_text(k)}"
+    return Candidate((node,), summary, _REASON)
