@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModel, GPT2Config, LlamaConfig
+from transformers import AutoModel, BertConfig, GPT2Config, LlamaConfig, ViTConfig
 
 from benchmarks import timing
-from benchmarks.checks import check, count_products
+from benchmarks.checks import check, count_attention, count_products
 from benchmarks.results import Cases, Result
 
 ROUNDS = 15
@@ -25,6 +25,18 @@ LLAMA_1B = LlamaConfig(
     max_position_embeddings=131072,
     use_cache=False,
 )
+LLAMA_8B = LlamaConfig(
+    num_hidden_layers=2,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    vocab_size=128256,
+    max_position_embeddings=8192,
+    use_cache=False,
+)
+BERT = BertConfig(num_hidden_layers=4, attention_probs_dropout_prob=0.0, hidden_dropout_prob=0.0)
+VIT = ViTConfig(num_hidden_layers=4)
 GPT2 = GPT2Config(n_layer=4, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False)
 
 
@@ -33,13 +45,13 @@ def measure(
 ) -> Iterator[Result]:
     with torch.device(device):
         model = AutoModel.from_config(config, dtype=torch.bfloat16).train(training)
-        tokens = torch.randint(config.vocab_size, (batch, length))
+        inputs = _inputs(config, batch, length)
         gradient = torch.randn(batch, length, config.hidden_size, dtype=torch.bfloat16)
     names, parameters = zip(*model.named_parameters(), strict=True)
 
     def step(forward: Callable[..., Any]) -> Sequence[torch.Tensor]:
         with torch.set_grad_enabled(training):
-            hidden = forward(tokens).last_hidden_state
+            hidden = forward(inputs).last_hidden_state
         gradients = torch.autograd.grad(hidden, parameters, gradient) if training else ()
         return hidden.detach(), *gradients
 
@@ -57,15 +69,28 @@ def measure(
 
     contenders: timing.Contenders = {n: functools.partial(step, f) for n, f in forwards.items()}
     times = timing.compare(contenders, ROUNDS)
-    yield Result(
-        case, "µs", times.pop("TileScale"), times, *count_products(contenders["TileScale"])
-    )
+    ours = contenders["TileScale"]
+    note = f"attention: {count_attention(ours).forward} of {config.num_hidden_layers} taken"
+    yield Result(case, "µs", times.pop("TileScale"), times, *count_products(ours), note=note)
+
+
+def _inputs(config: Any, batch: int, length: int) -> torch.Tensor:
+    if config.model_type == "vit":  # The image's size sets the length.
+        return torch.randn(batch, 3, config.image_size, config.image_size, dtype=torch.bfloat16)
+    return torch.randint(config.vocab_size, (batch, length))
 
 
 CASES: Cases = {
     f"{name} {batch}x{length}, {'training' if training else 'forward'}": functools.partial(
         measure, config=config, batch=batch, length=length, training=training
     )
-    for training in (False, True)
-    for name, config, batch, length in (("Llama 1B", LLAMA_1B, 4, 2048), ("GPT-2", GPT2, 16, 1024))
+    for name, config, batch, length, training in (
+        ("Llama 8B", LLAMA_8B, 2, 4096, False),
+        ("Llama 1B", LLAMA_1B, 4, 2048, False),
+        ("BERT", BERT, 64, 512, False),
+        ("GPT-2", GPT2, 16, 1024, False),
+        ("ViT", VIT, 256, 197, False),
+        ("Llama 1B", LLAMA_1B, 4, 2048, True),
+        ("GPT-2", GPT2, 16, 1024, True),
+    )
 }
