@@ -31,6 +31,8 @@ def visit(Common: T.Tensor((64, 32), "float32"), Out: T.Tensor((X, Y, Z, 32), "f
     [
         T.WSGrid(persistent=True),
         T.WSGrid(panel=2),
+        T.WSGrid(persistent=True, paired=True),
+        T.WSGrid(persistent=True, paired=True, cluster=2),
         T.WSGrid(persistent=True, panel=3, panel_axis=1),
         T.WSGrid(cluster=2),
         T.WSGrid(cluster=4, cluster_axis=1, panel=1024),
@@ -52,9 +54,10 @@ def test_every_tile_is_visited_once(grid, device):
         assert torch.equal(out, common[(x * 25 + y * 5 + z) % 64])
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_teams_in_a_cluster_on_a_ragged_grid(axis, device):
-    grid = T.WSGrid(persistent=True, cluster=2, cluster_axis=axis, panel=2)
+@pytest.mark.parametrize(("axis", "paired"), [(0, False), (1, False), (1, True)])
+def test_teams_in_a_cluster_on_a_ragged_grid(axis, paired, device):
+    order = {"paired": True} if paired else {"panel": 2}
+    grid = T.WSGrid(persistent=True, cluster=2, cluster_axis=axis, **order)
     schedule = written.plain(delay=1, root=written.TEAM_ROOT, **{**written.TEAMS, "grid": grid})
     subject = written.subject_of(programs.gemm)
     kernel = written.compiled(subject, schedule)

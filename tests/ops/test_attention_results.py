@@ -156,6 +156,18 @@ def test_masks_broadcast(device, shape, dtype):
     check(*operands(device, 70, 141, heads=(4, 2), batch=2), attn_mask=mask)
 
 
+def test_tiles_that_a_boolean_mask_hides_are_never_read(device):
+    """The mask has empty, full and mixed tiles, and a tile of queries that sees nothing."""
+    index = torch.arange(520, device=device)
+    mask = (index[:, None] >= index) & (index // 128 != 1) & (index[:, None] // 128 != 2)
+    q, k, v = operands(device, 520, 520, heads=(1, 1))
+    grad = torch.randn_like(q)
+    expected = check(q, k, v, grad, attn_mask=mask)
+    k[:, :, 128:256] = v[:, :, 128:256] = torch.nan
+    actual = run(functools.partial(attention, attn_mask=mask), (q, k, v), grad)
+    torch.testing.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_a_mask_with_any_strides(device, dtype):
     mask = random_mask(device, (283, 71), dtype)[1::2, 1:].T

@@ -1,0 +1,90 @@
+"""Reductions of fragments, and sums of whole tiles into memory."""
+
+import pytest
+import torch
+from language.harness import assert_equal, integers, refused, run
+
+import torch_tilescale as ts
+import torch_tilescale.language as T
+
+REDUCTIONS = {"sum": (T.reduce_sum, torch.sum), "max": (T.reduce_max, torch.amax)}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [
+        ("sum", (64, 64), "float32"),
+        ("max", (5, 7), "float32"),
+        ("sum", (33, 100), "int32"),
+        ("max", (2, 512), "float16"),
+    ],
+)
+def test_rows_of_any_shape(device, name, shape, dtype):
+    ours, torchs = REDUCTIONS[name]
+    kept = shape[0]
+
+    @T.prim_func
+    def reduce(X: T.Tensor(shape, dtype), Y: T.Tensor(kept, dtype)):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment(shape, dtype), T.alloc_fragment(kept, dtype)
+            T.copy(X, x)
+            ours(x, y)
+            T.copy(y, Y)
+
+    x = integers(*shape, dtype=getattr(torch, dtype)) - 5  # Padding with 0 would win a max.
+    y = x.new_zeros(kept)
+    run(reduce, device, x, y)
+    assert_equal(y, torchs(x, 1))
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_an_accumulator_joins_what_is_there(device, name):
+    ours, torchs = REDUCTIONS[name]
+
+    @T.prim_func
+    def reduce(A: T.Tensor((128, 64), T.float16), Y: T.Tensor(128)):
+        with T.Kernel(1, threads=256):
+            a, acc = T.alloc_shared((128, 64), T.float16), T.alloc_fragment((128, 128), T.float32)
+            y = T.alloc_fragment(128, T.float32)
+            T.copy(A, a)
+            T.copy(Y, y)
+            T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
+            ours(acc, y, dim=1, clear=False)
+            T.copy(y, Y)
+
+    a, y = integers(128, 64, dtype=torch.float16), integers(128) * 200
+    expected = torchs(torch.stack([y, torchs(a.float() @ a.float().T, 1)]), 0)
+    run(reduce, device, a, y)
+    assert_equal(y, expected)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(64, 64), (50, 40), (50, 37)])
+def test_blocks_add_a_tile_to_one_place(device, rows, columns):
+    @T.prim_func
+    def add(A: T.Tensor((3, 64, 64), T.float16), Y: T.Tensor((rows, columns))):
+        with T.Kernel(3) as block:
+            a, acc = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            T.copy(A[block, 0, 0], a)
+            T.gemm(a, a, acc, clear_accum=True)
+            T.atomic_add(Y[0, 0], acc)
+
+    a, y = integers(3, 64, 64, dtype=torch.float16), integers(rows, columns)
+    expected = y + (a.float() @ a.float()).sum(0)[:rows, :columns]
+    run(add, device, a, y)
+    assert_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("dim", "message"),
+    [(1, r"needs another fragment of shape \(8, 1\)"), (0, "as far as a reduction reaches")],
+)
+def test_a_wrong_shape_or_a_line_that_spans_warps_is_refused(dim, message):
+    @T.prim_func
+    def reduce(X: T.Tensor((8, 16))):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment((8, 16), T.float32), T.alloc_fragment(16, T.float32)
+            T.copy(X, x)
+            T.reduce_sum(x, y, dim=dim)  # here
+
+    with refused(message):
+        ts.compile(reduce)

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from language.harness import after, assert_equal, integers, run
+
+import torch_tilescale as ts
+import torch_tilescale.language as T
+from torch_tilescale.lowering.ir.show import show_body
+from torch_tilescale.lowering.passes.edges import mask_edges_only
+
+
+@pytest.mark.parametrize(
+    ("keep", "is_guarded"),
+    [
+        (lambda i, j: j <= i, True),
+        (lambda i, j: (j > i - 40) & (2 * j < 150 - i), True),
+        (lambda i, j: (i + j) % 3 < 2, False),
+        (lambda i, j: i != j, False),
+    ],
+    ids=["causal", "band", "not linear", "not an inequality"],
+)
+def test_only_linear_masks_are_skipped_inside_their_edge(device, keep, is_guarded):
+    @T.prim_func
+    def mask(X: T.Tensor((96, 96))):
+        with T.Kernel(6, 6) as (m, n):
+            x = T.alloc_fragment((16, 16), T.float32)
+            T.copy(X[m * 16, n * 16], x)
+            for i, j in T.Parallel(16, 16):
+                x[i, j] = T.if_then_else(keep(m * 16 + i, n * 16 + j), x[i, j], 9)
+            T.copy(x, X[m * 16, n * 16])
+
+    lines = show_body(after(mask_edges_only, mask).body).splitlines()
+    assert any(line.startswith("if ") for line in lines) == is_guarded
+    x, index = integers(96, 96), torch.arange(96)
+    expected = x.where(keep(index[:, None], index), 9)
+    run(mask, device, x)
+    assert_equal(x, expected)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_fast_exponential_is_asked_for(device, fast):
+    @T.prim_func
+    def power(X: T.Tensor(128)):
+        with T.Kernel(1):
+            for i in T.Parallel(128):
+                X[i] = T.exp2(X[i])
+
+    x = torch.linspace(-100, 100, 128)
+    x[0] = -torch.inf
+    expected = x.exp2()
+    kernel = run(power, device, x, pass_configs={ts.PassConfigKey.TL_ENABLE_FAST_MATH: fast})
+    assert ("fast_exp2" in kernel.get_kernel_source()) == fast
+    torch.testing.assert_close(x, expected, rtol=1e-6, atol=0)
