@@ -21,6 +21,7 @@ def _packed(batch: Any, heads: Any) -> Any:
 def pack_program() -> Program:
     batch, heads, queries, keys = T.dynamic("batch, heads, queries, keys")
     strides = T.dynamic("stride_b, stride_h, stride_q")
+    blocks, wide = GROUP_KEYS // BLOCK, BLOCK // WORD
 
     @T.prim_func
     def attention_pack_mask(
@@ -34,21 +35,26 @@ def pack_program() -> Program:
         ):
             b, h = z // heads, z % heads
             tile = T.alloc_shared((BLOCK, GROUP_KEYS), T.uint8)
-            marks = T.alloc_shared(GROUP_KEYS // BLOCK, T.int32)
             bits = T.alloc_fragment((BLOCK, GROUP_WORDS, WORD), T.int32)
-            words = T.alloc_fragment((BLOCK, GROUP_WORDS), T.int32)
-            T.clear(marks)
+            sums = T.alloc_fragment((BLOCK, GROUP_WORDS), T.int32)
+            words = T.alloc_shared((BLOCK, GROUP_WORDS), T.int32)
+            shares = T.alloc_fragment((blocks, BLOCK * wide), T.int32)
+            marks = T.alloc_fragment(blocks, T.int32)
             T.copy(mask[b, h, m * BLOCK, n * GROUP_KEYS], tile)
             for i, w, j in T.Parallel(BLOCK, GROUP_WORDS, WORD):
                 bits[i, w, j] = T.uint32(tile[i, w * WORD + j] != 0) << T.uint32(j)
-            T.reduce_sum(bits, words, dim=2)
+            T.reduce_sum(bits, sums, dim=2)
+            T.copy(sums, words)  # Few lanes hold the sums. This spreads them over all.
             for i, w in T.Parallel(BLOCK, GROUP_WORDS):
                 if m * BLOCK + i < queries:
                     packed[b, h, m * BLOCK + i, n * GROUP_WORDS + w] = words[i, w]
-                    mark = (words[i, w] != 0) + (words[i, w] != -1) * HIDES
-                    T.atomic_add(marks[w * WORD // BLOCK], mark)
-            for w in T.Parallel(GROUP_KEYS // BLOCK):
-                packed[b, h, queries + m, n * (GROUP_KEYS // BLOCK) + w] = marks[w]
+            for c, e in T.Parallel(blocks, BLOCK * wide):
+                word = words[e // wide, c * wide + e % wide]
+                hides = (word != -1) & (m * BLOCK + e // wide < queries)
+                shares[c, e] = (word != 0) + hides * HIDES
+            T.reduce_sum(shares, marks, dim=1)
+            for c in T.Parallel(blocks):
+                packed[b, h, queries + m, n * blocks + c] = marks[c]
 
     return attention_pack_mask
 
