@@ -288,6 +288,8 @@ def lower_to_out_variant(op: Any, out_op: Any, extra: Callable[[fx.Node], list[i
 
 # Dynamo
 
+FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+
 
 def is_whole_function(module: fx.GraphModule, function: Callable[..., Any]) -> bool:
     """Whether the graph that Dynamo is compiling holds all of `function`, with no break."""

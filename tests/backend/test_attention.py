@@ -56,6 +56,14 @@ def test_forward_and_backward_are_taken_and_keep_torchs_strides(device, qkv, run
     assert run(fn, *qkv(device, grad=True)) == (1, 1, 0)
 
 
+def test_merged_heads_may_be_written_to(device, qkv, run):
+    def fn(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):
+            return causal(q, k, v).transpose(1, 2).reshape(24, -1).mul_(2)
+
+    assert run(fn, *qkv(device, grad=True)) == (1, 1, 0)
+
+
 def test_keywords_autocast_and_checkpointing(device, qkv, run):
     def layer(q, k, v):
         return sdpa(value=v, key=k, query=q, is_causal=True, enable_gqa=True)

@@ -111,14 +111,15 @@ def test_what_is_left_has_a_reason(case):
     assert not report.kernels
 
 
-def test_the_fused_encoder_layer_is_named_with_a_way_out_that_works(randn):
+def test_a_masked_encoder_layer_is_named_with_a_way_out_that_works(randn):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).bfloat16().eval()
+    x, mask = randn(2, 8, 32), randn(8, 8)
     with torch.no_grad():
-        (declined,) = explain(layer, randn(2, 8, 32)).declined
+        (declined,) = explain(layer, x, mask).declined
         assert "set_fastpath_enabled(False)" in declined.reason
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            assert len(explain(layer, randn(2, 8, 32)).kernels) == 4
+            assert len(explain(layer, x, mask).kernels) == 4
         finally:
             torch.backends.mha.set_fastpath_enabled(True)
 

@@ -27,17 +27,38 @@ def take_attention(
             reason = policy.why_left(candidate)
             record(candidate, reason)
             if reason is None:
-                _replace(part.graph, candidate)
+                assert isinstance(candidate.offer, Call)
+                rewrite = _open if candidate.offer.opened else _replace
+                rewrite(part.graph, candidate.nodes[0], candidate.offer)
                 changed = True
         if changed:
             part.recompile()
 
 
-def _replace(graph: fx.Graph, candidate: Candidate) -> None:
-    assert isinstance(candidate.offer, Call)
-    (old,) = candidate.nodes
+def _open(graph: fx.Graph, old: fx.Node, call: Call) -> None:
+    assert call.opened
+    tracer, before = fx.proxy.GraphAppendingTracer(graph), old.prev
+    args = [fx.Proxy(arg, tracer) if isinstance(arg, fx.Node) else arg for arg in call.args]
     with graph.inserting_before(old):
-        added = [graph.call_function(candidate.offer.target, candidate.offer.args)]
+        proxies = call.opened(*args)
+    result = tracer.create_arg(proxies)
+    while (before := before.next) is not old:
+        before.meta["stack_trace"] = old.meta.get("stack_trace")
+    if isinstance(result, fx.Node):
+        result.meta.update(old.meta)
+    for user in list(old.users):  # The result may be a tuple, which is no node.
+        user.args, user.kwargs = fx.map_arg(
+            (user.args, user.kwargs), lambda node: result if node is old else node
+        )
+    graph.erase_node(old)
+
+
+def _replace(graph: fx.Graph, old: fx.Node, call: Call) -> None:
+    with graph.inserting_before(old):
+        added = [graph.call_function(call.target, call.args)]
+        if value(old).requires_grad:
+            # Backward needs ours, and the model may write to its own. Inductor drops the copy.
+            added.append(graph.call_method("clone", (added[-1],)))
         if not _only_merges_heads(old):
             # Later views rely on torch's strides. Where ours are the same, this copies nothing.
             strides = [example_size(stride) or 0 for stride in value(old).stride()]

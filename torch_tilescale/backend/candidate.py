@@ -32,13 +32,15 @@ class Call:
     """A call of `torch.ops.tilescale.<op>`.
 
     `describe` takes the same arguments, and gives the kernel that they get, or None for none.
-    `why_slow` is set where torch is expected to be faster.
+    `why_slow` is set where torch is expected to be faster. For a call inside one of torch's
+    layers, `args` are the layer's, and `opened` computes the whole layer from them.
     """
 
     op: str
     args: tuple[fx.node.Argument, ...]
     describe: Callable[..., KernelSpec | None]
     why_slow: str | None = None
+    opened: Callable[..., object] | None = None
 
     @property
     def target(self) -> Any:
@@ -66,7 +68,9 @@ class Candidate:
 
     @property
     def device(self) -> torch.device:
-        return value(self.nodes[-1]).device
+        result: Any = value(self.nodes[-1])
+        first: torch.Tensor = result[0] if isinstance(result, tuple) else result
+        return first.device
 
 
 def value(node: fx.node.Argument) -> torch.Tensor:

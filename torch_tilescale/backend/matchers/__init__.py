@@ -7,8 +7,10 @@ from torch import fx
 from torch_tilescale.backend.candidate import Candidate
 from torch_tilescale.backend.matchers import (
     decomposed_gemm,
+    encoder_layer,
     flex_attention,
     gemm,
+    multi_head,
     other_products,
     sdpa,
 )
@@ -16,7 +18,12 @@ from torch_tilescale.backend.matchers import (
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
 
 # These read Dynamo's graph, and the others the ATen graphs of forward and backward.
-BEFORE_AUTOGRAD: Matchers = (sdpa.match, flex_attention.match)
+BEFORE_AUTOGRAD: Matchers = (
+    sdpa.match,
+    multi_head.match,
+    encoder_layer.match,
+    flex_attention.match,
+)
 MATCHERS: Matchers = (gemm.match, decomposed_gemm.match, other_products.match)
 
 

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`, on the Dynamo graph."""
+"""`scaled_dot_product_attention`, on the Dynamo graph, and what layers around it share."""
 
 import functools
 import math
@@ -41,28 +41,38 @@ def match(node: fx.Node) -> Candidate | None:
     given.update(node.kwargs)
     q, k, v, mask, dropout, is_causal, scale = (given[name] for name in _PARAMETERS)
     dtype = value(node).dtype  # Under autocast, the operands' own dtypes say nothing.
-    reason = _why_unreadable([node, q, k, v, *filter(None, [mask])])
+    reason = why_unreadable([node, q, k, v, *filter(None, [mask])])
     if reason is None:
         k, v = before_repeat(k, q, node), before_repeat(v, q, node)
-        reason = _obstacle(node, (q, k, v), mask, _number(dropout), _number(scale))
-    facts = [f"attention {dtype_name(dtype)} {shape_text(value(q))} on {shape_text(value(k))}"]
+        reason = _obstacle(node, (q, k, v), mask, number(dropout), number(scale))
+    facts = [summary("attention", dtype, q, k)]
     facts += ["causal"] * is_causal + ["masked"] * (mask is not None)
     call = Call(
         "attention",
         (q, k, v, mask, is_causal, scale),
-        functools.partial(_describe, dtype),
+        functools.partial(describe, dtype),
         why_slow=_SLOW_MASK if mask is not None and value(mask).dtype != torch.bool else None,
     )
     return Candidate((node,), ", ".join(facts), reason or call)
 
 
-def _number(arg: Any) -> float | None:
+def summary(name: str, dtype: torch.dtype, q: fx.node.Argument, k: fx.node.Argument) -> str:
+    return f"{name} {dtype_name(dtype)} {shape_text(value(q))} on {shape_text(value(k))}"
+
+
+def split_heads(batch: int, length: int, width: int, heads: int, dtype: torch.dtype) -> Tensor:
+    """Stands for a layer's q, k or v, with the sizes that it was traced with."""
+    batch, length, width = (example_size(size) or 0 for size in (batch, length, width))
+    return torch.empty(batch, heads, length, width // heads, dtype=dtype, device="meta")
+
+
+def number(arg: Any) -> float | None:
     """Torch has already specialized on a symbolic one, since its op takes plain numbers."""
-    number = value(arg) if isinstance(arg, fx.Node) else arg
-    return None if number is None else float(number)
+    found = value(arg) if isinstance(arg, fx.Node) else arg
+    return None if found is None else float(found)
 
 
-def _why_unreadable(nodes: list[fx.Node]) -> str | None:
+def why_unreadable(nodes: list[fx.Node]) -> str | None:
     tensors = [value(node) for node in nodes]
     if not all(map(is_plain_fake, tensors)):
         return "an operand is a tensor subclass, or is inside a torch.func transform"
@@ -91,7 +101,7 @@ def _obstacle(
     return attention.why_unsupported(q, k, v, None if mask is None else value(mask).detach(), scale)
 
 
-def _describe(
+def describe(
     dtype: torch.dtype,
     q: Tensor,
     k: Tensor,
@@ -109,4 +119,4 @@ def _describe(
     q, k, v = map(folded, (q, k, v))
     if not (q.numel() and k.numel() and v.numel()):
         return None
-    return kernels.describe(q, k, v, mask, is_causal, _number(scale))
+    return kernels.describe(q, k, v, mask, is_causal, number(scale))
