@@ -90,21 +90,32 @@ def apply_masks(
                 scores[i, j] = T.if_then_else(mask[b, h, query, key], scores[i, j], -INFINITY)
             elif variant.mask not in (None, PACKED):
                 scores[i, j] += mask[b, h, query, key]
-    if variant.mask == PACKED:
-        bits = T.alloc_shared((scores.shape[keys_first], GROUP_WORDS), T.int32)
+    if variant.mask == PACKED and keys_first:  # A thread's scores span many rows of bits.
+        bits = T.alloc_shared((scores.shape[1], GROUP_WORDS), T.int32)
         T.copy(mask[*sizes.mask_slice(b, h), top, left // GROUP_KEYS * GROUP_WORDS], bits)
         if is_mixed:
             for i, j in T.Parallel(*scores.shape):
-                row, column = (j, i) if keys_first else (i, j)
-                word = left % GROUP_KEYS // WORD + column // WORD
-                scores[i, j] = T.if_then_else(
-                    (bits[row, word] >> column % WORD) & 1, scores[i, j], -INFINITY
-                )
+                word = bits[j, left % GROUP_KEYS // WORD + i // WORD]
+                scores[i, j] = T.if_then_else((word >> i % WORD) & 1, scores[i, j], -INFINITY)
+    elif variant.mask == PACKED:
+        words = [T.alloc_fragment(scores.shape[0], T.int32) for _ in range(scores.shape[1] // WORD)]
+        if is_mixed:
+            for i in T.Parallel(scores.shape[0]):
+                _load_words(words, i, mask, (*sizes.mask_slice(b, h), top + i), left // WORD)
+            for i, j in T.Parallel(*scores.shape):
+                word = sum(T.if_then_else(j // WORD == w, x[i], 0) for w, x in enumerate(words))
+                scores[i, j] = T.if_then_else((word >> j % WORD) & 1, scores[i, j], -INFINITY)
     if variant.causal or variant.mask != PACKED:  # Bits past the last key are clear.
         for i, j in T.Parallel(*scores.shape):
             query, key = (top + j, left + i) if keys_first else (top + i, left + j)
             visible = (key < sizes.keys) & (key <= query) if variant.causal else key < sizes.keys
             scores[i, j] = T.if_then_else(visible, scores[i, j], -INFINITY)
+
+
+def _load_words(words: list[Any], i: Any, mask: Any, row: tuple[Any, ...], first: Any) -> None:
+    """A fragment for each word lets a thread load its rows' bits once, not once for each score."""
+    for w, word in enumerate(words):
+        word[i] = mask[*row, first + w]
 
 
 def weight(variant: Variant, score: Any, scale: Any, shift: Any) -> Any:
