@@ -96,7 +96,7 @@ class _Lister:
         check_registers(plan, dict.fromkeys(plan.roles, sizes), H100)
         own_work = (node for node in plan.operations(draft.consumer) if not node.is_load)
         wanted = (
-            _LOADING_REGISTERS if any(n.work.load_bytes for n in own_work) else _WORKING_REGISTERS
+            _LOADING_REGISTERS if any(n.work.loads_a_tile for n in own_work) else _WORKING_REGISTERS
         )
         if spare < wanted and not may_spill:
             raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")

@@ -109,7 +109,7 @@ class _Outliner:
             axes=tuple(sorted(self._variation.of(own) - {THREAD})),
             demanded=any(map(_demands_pipeline, walk.walk([stmt]))),
             per_thread=self._is_per_thread(operation),
-            work=Work() if _is_edge_work(guards, stmt) else _work(stmt, self._program),
+            work=Work() if _is_edge_work(guards, rest) else _work(stmt, self._program),
         )
         if isinstance(stmt, Copy) and node.is_load:
             return self._load(node, stmt)
@@ -162,9 +162,18 @@ class _Outliner:
         return any(map(self._is_per_thread, walk.children(stmt)))
 
 
-def _is_edge_work(guards: list[Expr], stmt: Stmt) -> bool:
-    """A guarded mask runs on the few tiles at its edge, so a typical step pays nothing for it."""
-    return bool(guards) and kept_where(stmt) is not None
+def _is_edge_work(guards: list[Expr], rest: Body) -> bool:
+    """A guarded mask runs on the few tiles at its edge, so a typical step pays nothing for it,
+    nor for what leads up to it under the same guard."""
+    for theirs, stmt in map(walk.unguard, rest if guards else ()):
+        if not scalar.same(scalar.all_of(guards), scalar.all_of(theirs)):
+            return False
+        if (
+            isinstance(stmt, Parallel)
+            and kept_where(replace(stmt, body=stmt.body[-1:])) is not None
+        ):
+            return True
+    return False
 
 
 def _demands_pipeline(stmt: Stmt) -> bool:

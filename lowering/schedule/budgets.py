@@ -75,7 +75,10 @@ def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], machine:
             f"  held:  {WARPGROUP} x {len(budgets)} x {entry}",
         )
     for name, role in plan.roles.items():
-        live = peak_registers(plan, name, sizes[name])
+        # Lone values are among the addresses and counters.
+        live = {
+            b: count for b, count in peak_registers(plan, name, sizes[name]).items() if count > 1
+        }
         need = sum(live.values()) + BASE_REGISTERS
         have = min(budgets[role.warps_lo // WARPGROUP_WARPS], machine.thread_registers)
         if need > have:

@@ -37,6 +37,11 @@ class Work:
     store_bytes: int = 0
     instructions: int = 0
 
+    @property
+    def loads_a_tile(self) -> bool:
+        """One number, such as the next entry of a list, mostly comes from L1 and stalls nobody."""
+        return self.load_bytes > 8
+
 
 @record
 @dataclass(frozen=True)

@@ -204,7 +204,7 @@ class _Simulation:
         pending += [actor.in_use_until[buffer, "read"] for buffer in node.writes]
         self._wait(actor, max(pending, default=0.0), "gemm")
         start = now = actor.clock
-        if work.load_bytes:
+        if work.loads_a_tile:
             now = (
                 self._occupy("loads", node, now, work.load_bytes * share / machine.l2_bandwidth)
                 + machine.load_latency

@@ -63,8 +63,8 @@ def test_a_gemm_steps_its_descriptors_along_k(device):
         selected(square, "gemm"),
         """\
 block(accesses=(wgmma read x, wgmma write acc), lag=0):
-    x_descriptor = ts::matrix_descriptor<128, 16>(address_of(x[0]))
-    x_descriptor = ts::matrix_descriptor<128, 8192>(address_of(x[0]))
+    x_descriptor = ts::afresh(ts::matrix_descriptor<128, 16>(address_of(x[0])))
+    x_descriptor = ts::afresh(ts::matrix_descriptor<128, 8192>(address_of(x[0])))
     call(name=ts::pin<32>, args=(address_of(acc[0])))
     call(name=ts::wgmma_fence)
     for depth in unroll(0, 4):

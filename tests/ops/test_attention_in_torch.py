@@ -276,3 +276,10 @@ def test_a_cuda_graph_replays_on_new_inputs(queries, keys):
             tensor.normal_()
         graph.replay()
         assert_same(out, attention(*inputs))
+
+
+def test_a_packed_mask_keeps_the_overlapped_schedule():
+    """Its list of tiles and its guarded bits must not look like work on every step."""
+    q = torch.empty(8, 16, 4096, 128, dtype=torch.bfloat16, device="meta")
+    mask = torch.empty(4096, 4096, dtype=torch.bool, device="meta")
+    assert "in turns, stage offsets" in kernels.describe(q, q, q, mask, False, None).choice.summary

@@ -72,7 +72,8 @@ def test_only_a_persistent_grid_is_cut_to_what_is_resident(driver):
     prepare_resize(matrix(8), matrix(100_000))((SRC, DST))
     prepare_scale(128_000 - 2, dataclasses.replace(SCALE, schedule=schedule))((SRC, DST, 0, 2))
     prepare_scale(128_000 - 2)((SRC, DST, 0, 2))
-    assert [launch.grid[0] for launch in driver.launches] == [2 * 60, 2 * 132, 1000]
+    # 264 blocks fit, and would need four rounds for 1000 tiles. So do 250.
+    assert [launch.grid[0] for launch in driver.launches] == [2 * 60, 250, 1000]
 
 
 def test_maps_are_encoded_once_and_readdressed_only_for_new_addresses(driver):
