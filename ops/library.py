@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 
-from torch_tilescale._torch_private import call_below_autocast, hide_from_dynamo
+from torch_tilescale._torch_private import (
+    KeySet,
+    call_below_autocast,
+    call_below_autograd,
+    hide_from_dynamo,
+    only_backend_remains,
+)
 
 # Plain `define` and `impl` cost a few microseconds a call; `torch.library.custom_op` costs tens.
 _LIBRARY: Any = torch.library.Library("tilescale", "DEF")
@@ -28,6 +34,17 @@ def define_composite(schema: str, run: Callable[..., Any]) -> None:
 def set_autograd(name: str, kernel: Callable[..., Any]) -> None:
     """`kernel` takes the dispatch keys, and then the op's arguments."""
     _implement(name, kernel, "Autograd", with_keyset=True)
+
+
+def below_autograd(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    """How an Autograd kernel goes on, given its keys and arguments. `run` implements the op."""
+
+    def proceed(keys: KeySet, *args: Any) -> Any:
+        if only_backend_remains(keys):  # Saves a second trip through the dispatcher.
+            return run(*args)
+        return call_below_autograd(getattr(torch.ops.tilescale, name).default, keys, *args)
+
+    return proceed
 
 
 def autocast_like_matmul(name: str) -> None:

@@ -5,13 +5,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tilescale._torch_private import (
-    KeySet,
-    call_below_autograd,
-    in_forward_mode_ad,
-    only_backend_remains,
-)
+from torch_tilescale._torch_private import KeySet, in_forward_mode_ad
+from torch_tilescale.ops import library
 from torch_tilescale.ops.attention import calls
+
+_forward = library.below_autograd("_attention_forward", calls.forward)
+_backward = library.below_autograd("_attention_backward", calls.backward)
 
 
 def differentiable_forward(keys: KeySet, *args: Any) -> Any:
@@ -32,18 +31,6 @@ def differentiable_backward(keys: KeySet, *args: Any) -> Any:
 def _is_recorded(*tensors: Tensor) -> bool:
     wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return wanted or in_forward_mode_ad()
-
-
-def _forward(keys: KeySet, *args: Any) -> Any:
-    if only_backend_remains(keys):  # Saves a second trip through the dispatcher.
-        return calls.forward(*args)
-    return call_below_autograd(torch.ops.tilescale._attention_forward.default, keys, *args)
-
-
-def _backward(keys: KeySet, *args: Any) -> Any:
-    if only_backend_remains(keys):
-        return calls.backward(*args)
-    return call_below_autograd(torch.ops.tilescale._attention_backward.default, keys, *args)
 
 
 def _lacks(feature: str) -> NotImplementedError:

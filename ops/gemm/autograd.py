@@ -1,18 +1,16 @@
 """The GEMM's derivatives. They are GEMMs too, so they can be differentiated again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_tilescale._torch_private import (
-    KeySet,
-    call_below_autograd,
-    in_forward_mode_ad,
-    is_known,
-    only_backend_remains,
-)
+from torch_tilescale._torch_private import KeySet, in_forward_mode_ad, is_known
+from torch_tilescale.ops import library
 from torch_tilescale.ops.gemm import plans
+
+_below_autograd: Callable[..., Tensor] = library.below_autograd("gemm", plans.gemm)
 
 
 def differentiable_gemm(keys: KeySet, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,13 +20,6 @@ def differentiable_gemm(keys: KeySet, a: Tensor, b: Tensor, bias: Tensor | None 
         out: Tensor = GemmFunction.apply(a, b, bias, keys)  # type: ignore[no-untyped-call]
         return out
     return _below_autograd(keys, a, b, bias)
-
-
-def _below_autograd(keys: KeySet, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    if only_backend_remains(keys):  # Saves a second trip through the dispatcher.
-        return plans.gemm(a, b, bias)
-    out: Tensor = call_below_autograd(torch.ops.tilescale.gemm.default, keys, a, b, bias)
-    return out
 
 
 class GemmFunction(torch.autograd.Function):
