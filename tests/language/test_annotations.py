@@ -1,6 +1,9 @@
+import collections
+
 import torch
 from language.harness import assert_equal, integers, run
 
+import torch_tilescale as ts
 import torch_tilescale.language as T
 from torch_tilescale.lowering import pipeline
 from torch_tilescale.lowering.ir import walk
@@ -72,3 +75,16 @@ def test_an_annotation_overrides_its_keyword():
     loop, *copies, gemm = walk.walk(pipeline.run(overridden, pipeline.ANALYSES).body)
     assert [copy.engine for copy in copies] == ["sync", "tma", "cp_async"]
     assert (loop.stages, gemm.clear.value, gemm.split) == (3, True, "n")
+
+
+def test_a_tuple_of_annotations_is_a_group_of_parameters(device):
+    Weighted = collections.namedtuple("Weighted", "rows weight")
+
+    @T.prim_func
+    def kernel(given: Weighted([T.Tensor(8)] * 3, T.float32), out: T.Tensor(8)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                out[i] = given.weight * sum(row[i] for row in given.rows)
+
+    rows = torch.arange(24.0, device=device).view(3, 8)
+    assert torch.equal(ts.compile(kernel, out_idx=-1)(*rows, 2.0), 2 * rows.sum(0))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch_tilescale.language.buffers import TensorType, Tile
@@ -20,18 +20,19 @@ from torch_tilescale.lowering.ir.scalar import Var
 
 
 def prim_func(function: Callable[..., None]) -> Program:
-    """Trace a kernel. Each parameter is annotated with `T.Tensor(...)` or a scalar's type."""
+    """Trace a kernel. Each parameter is annotated with `T.Tensor(...)`, a scalar's type, or a
+    tuple of those."""
     _require_definition(function, "prim_func")
     code = function.__code__
     where = Location(code.co_filename, code.co_firstlineno, code.co_name)
     types = _parameter_types(function, sys._getframe(1).f_locals)
     if len(types) != code.co_argcount:
         raise ProgramError("A kernel takes a fixed list of positional parameters.", where)
-    tensors = [kind for kind in types.values() if isinstance(kind, TensorType)]
+    tensors = [kind for kind in _flat(types.values()) if isinstance(kind, TensorType)]
     with tracing() as builder:
         sizes = _run_time_sizes(builder, tensors, where)
         arguments = [_argument(builder, name, kind, where) for name, kind in types.items()]
-        params = tuple(a.buffer if isinstance(a, Tile) else a.expr for a in arguments)
+        params = tuple(a.buffer if isinstance(a, Tile) else a.expr for a in _flat(arguments))
         rewritten(function)(*arguments)
     launch = builder.launch
     if launch is None:
@@ -93,7 +94,17 @@ def _run_time_sizes(
     return sizes
 
 
-def _argument(builder: Builder, name: str, kind: object, where: Location) -> Tile | Value:
+def _flat(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from _flat(item) if isinstance(item, (tuple, list)) else (item,)
+
+
+def _argument(builder: Builder, name: str, kind: Any, where: Location) -> Any:
+    if isinstance(kind, (tuple, list)):
+        fields = getattr(kind, "_fields", None)
+        names = fields or [f"{name}{index}" for index in range(len(kind))]
+        group = tuple(_argument(builder, n, k, where) for n, k in zip(names, kind, strict=True))
+        return type(kind)(*group) if fields else group
     if isinstance(kind, DType):
         return Value(builder.variable(name, str(kind)))
     if not isinstance(kind, TensorType):
