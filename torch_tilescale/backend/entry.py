@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale import _torch_private
+from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend.attention_pass import take_attention
 from torch_tilescale.backend.graph_pass import cache_key, log_decision, take_operations
+from torch_tilescale.backend.joint_pass import prepare_graph
 from torch_tilescale.backend.policy import Policy
-from torch_tilescale.backend.softmax_axis import hide_other_axes
 
 NAME = "tilescale"
 
@@ -36,16 +36,16 @@ class Backend:
     ) -> Any:
         policy, inductor_options = Policy.from_options(mode, options or {})
         _notify_if_all_is_left(graph, policy)
-        settings = _torch_private.inductor_settings(mode, inductor_options)
+        settings = inductor.inductor_settings(mode, inductor_options)
         take_attention(graph, policy, log_decision)
         run = functools.partial(take_operations, policy=policy)
-        return _torch_private.compile_with_pass(
-            graph, inputs, settings, hide_other_axes, run, cache_key(policy)
+        return inductor.compile_with_pass(
+            graph, inputs, settings, prepare_graph, run, cache_key(policy)
         )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
-        _torch_private.reset_cuda_graphs()
+        inductor.reset_cuda_graphs()
 
 
 backend = Backend()
@@ -55,7 +55,7 @@ def register() -> None:
     """Gives torch the backend's name, in a checkout that is not installed."""
     # Where the entry point exists, torch registers what it loads, and refuses a name twice.
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=NAME):
-        _torch_private.register_dynamo_backend(NAME, backend)
+        inductor.register_dynamo_backend(NAME, backend)
 
 
 def _notify_if_all_is_left(graph: fx.GraphModule, policy: Policy) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale import _torch_private
+from torch_tilescale._torch_private import dynamo, inductor
 from torch_tilescale.backend import matchers
 from torch_tilescale.backend.attention_pass import take_attention
+from torch_tilescale.backend.joint_pass import prepare_graph
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entry
-from torch_tilescale.backend.softmax_axis import hide_other_axes
 from torch_tilescale.runtime.errors import ArgumentError
 
 _POLICY = Policy(assume_hopper=True)
@@ -43,7 +43,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     with contextlib.ExitStack() as stack:
         stack.enter_context(_one_at_a_time)
         stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(_torch_private.scratch_dynamo_state())
+        stack.enter_context(dynamo.scratch_dynamo_state())
         # This also reaches the parts of `fn` that the user has already compiled.
         stack.enter_context(torch.compiler.set_stance("default", force_backend=_survey_backend))
         # Dynamo skips for good a code object that once gave it no graph, so each call has its own.
@@ -118,7 +118,7 @@ def _survey_backend(module: fx.GraphModule, examples: Sequence[object]) -> Calla
     """Its graphs report when they run, since Dynamo compiles a repeated layer only once."""
     # AOTAutograd drops all work on meta tensors, so the report would be empty.
     has_meta = any(isinstance(value, torch.Tensor) and value.is_meta for value in examples)
-    is_everything = _torch_private.is_whole_function(module, _surveys[-1].call)
+    is_everything = dynamo.is_whole_function(module, _surveys[-1].call)
     eager = _copy(module)  # The passes change `module`.
     entries: list[Entry] = []
 
@@ -126,7 +126,7 @@ def _survey_backend(module: fx.GraphModule, examples: Sequence[object]) -> Calla
         entries.extend(entry(c, _POLICY.why_left(c), backward) for c in matchers.candidates(graph))
 
     take_attention(module, _POLICY, lambda c, reason: entries.append(entry(c, reason, False)))
-    written = _torch_private.visit_aten_graphs(module, examples, hide_other_axes, visit)
+    written = inductor.visit_aten_graphs(module, examples, prepare_graph, visit)
 
     def run(*inputs: object) -> Any:
         if has_meta:

@@ -6,7 +6,7 @@ import logging
 import torch
 from torch import fx
 
-from torch_tilescale import _torch_private
+from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.policy import Policy
@@ -61,6 +61,6 @@ def _replace(graph: fx.Graph, candidate: Candidate, policy: Policy) -> None:
 @functools.cache
 def _register_lowerings() -> None:
     ops = torch.ops.tilescale
-    _torch_private.lower_to_out_variant(
+    inductor.lower_to_out_variant(
         ops.gemm.default, ops._gemm_out.default, lambda node: [node.meta.get(_TIMED, 0)]
     )

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torch_tilescale._torch_private import FUSED_ENCODER_LAYER
+from torch_tilescale._torch_private.dynamo import FUSED_ENCODER_LAYER
 from torch_tilescale.backend.candidate import Call, Candidate, value
 from torch_tilescale.backend.matchers import sdpa
 from torch_tilescale.ops.attention import why_unsupported

@@ -1,0 +1,42 @@
+"""Every use of a private torch name, so that a new torch breaks one folder.
+
+The ops import this, so it must import quickly: name Dynamo and Inductor inside functions only.
+"""
+
+from torch_tilescale._torch_private.calls import (
+    KeySet,
+    allocator,
+    call_below_autocast,
+    call_below_autograd,
+    hide_from_dynamo,
+    in_forward_mode_ad,
+    only_backend_remains,
+    pause_gpu,
+    raw_stream_getter,
+)
+from torch_tilescale._torch_private.tracing import (
+    example_size,
+    has_memory,
+    is_certain,
+    is_expected,
+    is_known,
+    is_plain_fake,
+)
+
+__all__ = [
+    "KeySet",
+    "allocator",
+    "call_below_autocast",
+    "call_below_autograd",
+    "example_size",
+    "has_memory",
+    "hide_from_dynamo",
+    "in_forward_mode_ad",
+    "is_certain",
+    "is_expected",
+    "is_known",
+    "is_plain_fake",
+    "only_backend_remains",
+    "pause_gpu",
+    "raw_stream_getter",
+]

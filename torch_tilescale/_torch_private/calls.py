@@ -1,0 +1,82 @@
+"""Streams, memory and the dispatcher: what an op needs at each call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def raw_stream_getter() -> Callable[[int], int]:
+    """A function from a GPU's index to its current CUstream. CPU builds have none."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """A function that makes such a tensor, uninitialized, without the dispatcher's cost."""
+    guards: Any = torch._C._dynamo.guards
+    arguments = (tuple(shape), tuple(strides), dtype)  # A torch.Size would be refused.
+    if device.type == "cpu":
+        return functools.partial(guards._empty_strided_cpu, *arguments)
+    on_current_device: Callable[[], torch.Tensor] = functools.partial(
+        guards._empty_strided_cuda, *arguments
+    )
+    if torch.cuda.device_count() == 1:
+        return on_current_device
+    current_device, index = torch._C._cuda_getDevice, device.index
+
+    def allocate() -> torch.Tensor:
+        if current_device() == index:
+            return on_current_device()
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
+
+
+KeySet = torch._C.DispatchKeySet
+_Key = torch._C.DispatchKey
+_AFTER_AUTOGRAD: KeySet = torch._C._after_autograd_keyset
+_AUTOCAST = KeySet(_Key.AutocastCPU) | KeySet(_Key.AutocastCUDA)
+_plain_key_sets: dict[int, bool] = {}
+
+
+def only_backend_remains(keys: KeySet) -> bool:
+    """Whether the CPU or CUDA kernel comes next after autograd: no mode, subclass or view bit."""
+    bits = keys.raw_repr()
+    plain = _plain_key_sets.get(bits)
+    if plain is None:
+        rest = (keys & _AFTER_AUTOGRAD).remove(_Key.ADInplaceOrView)
+        plain = _plain_key_sets[bits] = rest.highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
+    return plain
+
+
+def call_below_autograd(op: Any, keys: KeySet, *args: object) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _AFTER_AUTOGRAD, *args)
+
+
+def call_below_autocast(op: Any, *args: object) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        return op(*args)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Stop Dynamo from compiling `function`, and all that it calls, after a graph break.
+
+    `torch.compiler.disable` would import Dynamo, and add a wrapper to every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def pause_gpu(cycles: int) -> None:
+    """Keeps the current stream busy, so that the host can queue work behind it."""
+    torch.cuda._sleep(cycles)

@@ -1,0 +1,50 @@
+"""Fake tensors and symbolic sizes."""
+
+import torch
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for fake and meta tensors."""
+    from torch._subclasses.fake_tensor import is_fake
+
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """False where it stands for a subclass, or for a tensor inside a `torch.func` transform."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return type(tensor) is FakeTensor
+
+
+def is_known(condition: bool | torch.SymBool) -> bool:
+    """The condition, or False if it depends on a tensor's data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def is_expected(condition: bool | torch.SymBool) -> bool:
+    """The condition, or True, with a check at run time, if it depends on a tensor's data."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import expect_true
+
+    return expect_true(condition)
+
+
+def is_certain(condition: bool | torch.SymBool) -> bool:
+    """Whether the condition holds for every value of its sizes. Adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def example_size(size: int | torch.SymInt) -> int | None:
+    """The value that a size had when traced, with no guard. None if it depends on data."""
+    if isinstance(size, int):
+        return size
+    hint = size.node.hint
+    return None if hint is None else int(hint)

@@ -1,0 +1,9 @@
+"""The pass over the graph that holds forward and backward, before Inductor's own patterns."""
+
+from torch import fx
+
+from torch_tilescale.backend.softmax_axis import hide_other_axes
+
+
+def prepare_graph(graph: fx.Graph) -> None:
+    hide_other_axes(graph)
