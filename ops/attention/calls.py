@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.ops.attention import results
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import layout_of
@@ -53,6 +54,14 @@ def backward(
             grad, q, k, v, out, lse, mask, is_causal, scale, deterministic
         )
     return dq.detach(), dk.detach(), dv.detach()
+
+
+def describe_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> KernelSpec | None:
+    from torch_tilescale.ops.attention import kernels
+
+    return kernels.describe(q, k, v, mask, is_causal, scale)
 
 
 def pack_mask(mask: Tensor) -> Tensor:

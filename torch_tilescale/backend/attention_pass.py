@@ -7,7 +7,15 @@ from torch import fx
 from torch_tilescale._torch_private import example_size, is_certain
 from torch_tilescale.backend import matchers
 from torch_tilescale.backend.candidate import Call, Candidate, called, value
+from torch_tilescale.backend.matchers import encoder_layer, flex_attention, multi_head, sdpa
 from torch_tilescale.backend.policy import Policy
+
+BEFORE_AUTOGRAD: matchers.Matchers = (
+    sdpa.match,
+    multi_head.match,
+    encoder_layer.match,
+    flex_attention.match,
+)
 
 _SWAPS: dict[str, list[tuple[int, ...]]] = {
     "transpose": [(1, 2), (2, 1), (-3, -2), (-2, -3)],
@@ -18,15 +26,17 @@ _SWAPS: dict[str, list[tuple[int, ...]]] = {
 def take_attention(
     module: fx.GraphModule, policy: Policy, record: Callable[[Candidate, str | None], None]
 ) -> None:
-    """Replaces what the policy takes, in sub-graphs too, and gives `record` each decision."""
+    """Replaces what the policy takes, in sub-graphs too, and gives `record` what it leaves.
+    What is taken is reported from the ATen graphs, which show the kernels that run."""
     for part in module.modules():
         if not isinstance(part, fx.GraphModule):
             continue
         changed = False
-        for candidate in matchers.candidates(part.graph, matchers.BEFORE_AUTOGRAD):
+        for candidate in matchers.candidates(part.graph, BEFORE_AUTOGRAD):
             reason = policy.why_left(candidate)
-            record(candidate, reason)
-            if reason is None:
+            if reason is not None:
+                record(candidate, reason)
+            else:
                 assert isinstance(candidate.offer, Call)
                 rewrite = _open if candidate.offer.opened else _replace
                 rewrite(part.graph, candidate.nodes[0], candidate.offer)

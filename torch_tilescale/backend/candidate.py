@@ -34,6 +34,7 @@ class Call:
     `describe` takes the same arguments, and gives the kernel that they get, or None for none.
     `why_slow` is set where torch is expected to be faster. For a call inside one of torch's
     layers, `args` are the layer's, and `opened` computes the whole layer from them.
+    With `made`, the graph already holds the call, and there is nothing to decide or replace.
     """
 
     op: str
@@ -41,6 +42,7 @@ class Call:
     describe: Callable[..., KernelSpec | None]
     why_slow: str | None = None
     opened: Callable[..., object] | None = None
+    made: bool = False
 
     @property
     def target(self) -> Any:

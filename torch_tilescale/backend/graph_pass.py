@@ -25,7 +25,7 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     for candidate in matchers.candidates(graph):
         reason = policy.why_left(candidate)
         log_decision(candidate, reason, backward)
-        if reason is None:
+        if reason is None and isinstance(candidate.offer, Call) and not candidate.offer.made:
             _replace(graph, candidate, policy)
     share_packed_masks(graph)
 

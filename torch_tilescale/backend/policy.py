@@ -49,7 +49,7 @@ class Policy:
         """Why the candidate stays with Inductor, or None to take it."""
         if isinstance(candidate.offer, str):
             return candidate.offer
-        if candidate.nodes[-1].target == candidate.offer.target:
+        if candidate.offer.made or candidate.nodes[-1].target == candidate.offer.target:
             return None  # The user's own call of our op.
         return self.why_not_on(candidate.device) or (
             None if self.force else candidate.offer.why_slow

@@ -5,26 +5,12 @@ from collections.abc import Callable, Iterator
 from torch import fx
 
 from torch_tilescale.backend.candidate import Candidate
-from torch_tilescale.backend.matchers import (
-    decomposed_gemm,
-    encoder_layer,
-    flex_attention,
-    gemm,
-    multi_head,
-    other_products,
-    sdpa,
-)
+from torch_tilescale.backend.matchers import decomposed_gemm, gemm, other_products, own_attention
 
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
 
-# These read Dynamo's graph, and the others the ATen graphs of forward and backward.
-BEFORE_AUTOGRAD: Matchers = (
-    sdpa.match,
-    multi_head.match,
-    encoder_layer.match,
-    flex_attention.match,
-)
-MATCHERS: Matchers = (gemm.match, decomposed_gemm.match, other_products.match)
+# These read the ATen graphs of forward and backward.
+MATCHERS: Matchers = (gemm.match, decomposed_gemm.match, other_products.match, own_attention.match)
 
 
 def candidates(graph: fx.Graph, matchers: Matchers = MATCHERS) -> Iterator[Candidate]:
