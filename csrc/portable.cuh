@@ -11,6 +11,10 @@ template <typename To, typename From> TS_DEVICE To from_bits(From bits) {
   return both.to;
 }
 
+// PTX has these only for float, where the overloads are single instructions.
+template <typename T> TS_DEVICE T max_or_nan(T a, T b) { return a != a || b != b ? a + b : max(a, b); }
+template <typename T> TS_DEVICE T min_or_nan(T a, T b) { return a != a || b != b ? a + b : min(a, b); }
+
 // A ring position counts through two laps, so that one integer holds both slot and phase.
 template <int Depth> TS_DEVICE int ring_slot(int position) { return position < Depth ? position : position - Depth; }
 template <int Depth> TS_DEVICE int ring_phase(int position) { return position >= Depth; }

@@ -9,6 +9,7 @@
 #include "device/thread.cuh"
 #include "device/mbarrier.cuh"
 #include "device/memory.cuh"
+#include "device/cluster.cuh"
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
 #endif

@@ -18,5 +18,10 @@ BYTES = {
 HALF_FLOATS = ("float16", "bfloat16")
 
 
+def working_dtype(dtype: str) -> str:
+    """The type in which values of this one are combined."""
+    return dtype if BYTES[dtype] >= 4 else "float32" if is_float(dtype) else "int32"
+
+
 def is_float(dtype: str) -> bool:
     return "float" in dtype

@@ -80,6 +80,7 @@ class KernelSpec:
     The grid, the block and the cluster are one-dimensional, and `blocks` is a multiple of
     `cluster`. A kernel whose `schedule.grid.persistent` is set is right with any positive number
     of clusters, so launch no more than the GPU holds at once. `choice` is filled in for reports.
+    `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
     """
 
     name: str
@@ -94,3 +95,4 @@ class KernelSpec:
     shared: tuple[SharedBlock, ...]
     schedule: WSSchedule
     choice: "Choice | None" = None
+    clustered_axes: tuple[tuple[Size, int], ...] = ()

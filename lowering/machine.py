@@ -10,6 +10,8 @@ WGMMA_DEPTH = 16
 WGMMA_MAX_COLUMNS = 256
 TMA_MAX_BOX = 256
 TMA_MAX_RANK = 5
+# A larger cluster than the portable one needs the driver's leave.
+PORTABLE_CLUSTER, LARGEST_CLUSTER = 8, 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Machine:
     thread_registers: int = 255
     named_barriers: int = 16
     resident_warps: int = 64
+    resident_blocks: int = 32
 
     tensor_flops: float = 4096.0
     shared_bandwidth: float = 128.0

@@ -20,6 +20,7 @@ from torch_tilescale.lowering.machine import H100, WARP
 from torch_tilescale.lowering.passes.check import check
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
+from torch_tilescale.lowering.passes.clusters import check_clusters
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
@@ -55,6 +56,7 @@ def verify_schedule(program: Program) -> Program:
 
 ANALYSES: tuple[Pass, ...] = (
     check,  # shapes, types and regions are sound
+    check_clusters,  # the blocks of a cluster reach its reductions together
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine
@@ -114,10 +116,14 @@ def emit(program: Program) -> KernelSpec:
         args=tuple(arg for _, arg in arguments),
         blocks=_size(program, program.blocks),
         threads=schedule.num_warps * WARP,
-        cluster=schedule.grid.cluster,
+        cluster=schedule.grid.cluster * program.cluster,
         shared_bytes=max((block.offset + block.size for block in program.shared), default=0),
         shared=program.shared,
         schedule=schedule,
+        clustered_axes=tuple(
+            (_size(program, extent), blocks)
+            for extent, blocks in zip(program.grid, program.cluster_dims, strict=False)
+        ),
     )
 
 

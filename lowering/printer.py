@@ -40,7 +40,8 @@ def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> str:
     text = text[text.rindex('extern "C" __global__') :]  # TVM's preamble would cost NVRTC a second.
     # ptxas ignores setmaxnreg unless the bounds give a number of blocks too.
     threads = program.verified.schedule.num_warps * WARP
-    text = text.replace("void ", f"void __launch_bounds__({threads}, 1) ", 1)
+    bounds = f"__launch_bounds__({threads}, {program.blocks_per_sm or 1})"
+    text = text.replace("void ", f"void {bounds} ", 1)
     text = re.sub(rf"{_COMMENT}\((\d+)\);", lambda m: f"// {printer.comments[int(m[1])]}", text)
     text = re.sub(r"\b(\w+)_ptr\b", lambda m: m[1] if m[1] in printer.arrays else m[0], text)
     return "\n\n".join(['#include "tilescale.cuh"', *program.helpers, text.strip()]) + "\n"

@@ -37,6 +37,9 @@ TS_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" :::
 template <int Count> TS_DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
 template <int Count> TS_DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
 
+// Ends the kernel as a failed `assert` does: the driver prints the message, and the context is lost.
+TS_DEVICE void fail(const char* message, const char* function) { __assertfail(message, "tile program", 0, function, 1); }
+
 // Cycles of this multiprocessor's clock.
 TS_DEVICE int64_t clock() {
   int64_t cycles;

@@ -40,6 +40,17 @@ TS_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Unlike max and min, these give NaN if either operand is NaN.
+TS_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TS_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Rounds two floats to T in one instruction; `low` lands in the low half.
 template <typename T> TS_DEVICE uint pack(float low, float high);
 

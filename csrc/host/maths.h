@@ -22,6 +22,7 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return float(rsqrt(x)); }
 
 inline int abs(int x) { return x < 0 ? -x : x; }
+inline long abs(long x) { return x < 0 ? -x : x; }
 inline long long abs(long long x) { return x < 0 ? -x : x; }
 
 #define TS_MIN_MAX(Result, A, B)                                        \

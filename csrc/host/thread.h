@@ -10,7 +10,7 @@ TS_EXPORT void named_barrier(int id, int threads, bool waits);
 TS_EXPORT void grow_registers(int count);
 TS_EXPORT void shrink_registers(int count);
 TS_EXPORT void count_loop_step();
-TS_EXPORT uint shuffle_xor(uint bits, int mask);
+TS_EXPORT uint64_t shuffle_xor(uint64_t bits, int mask);
 }  // namespace host
 
 TS_EXPORT int thread_index();
@@ -20,7 +20,11 @@ TS_EXPORT int warp_index();
 TS_EXPORT bool elect_one();
 
 template <typename T> T shuffle_xor(T value, int mask) {
-  return __builtin_bit_cast(T, host::shuffle_xor(__builtin_bit_cast(uint, value), mask));
+  if constexpr (sizeof(T) == 8) {
+    return __builtin_bit_cast(T, host::shuffle_xor(__builtin_bit_cast(uint64_t, value), mask));
+  } else {
+    return __builtin_bit_cast(T, uint(host::shuffle_xor(__builtin_bit_cast(uint, value), mask)));
+  }
 }
 
 TS_EXPORT void sync_warp();
@@ -38,6 +42,8 @@ TS_EXPORT void cluster_wait();
 
 template <int Count> void grow_registers() { host::grow_registers(Count); }
 template <int Count> void shrink_registers() { host::shrink_registers(Count); }
+
+TS_EXPORT void fail(const char* message, const char* function);
 
 // Orders events within a cluster. It does not measure time.
 TS_EXPORT int64_t clock();

@@ -7,6 +7,7 @@
 #include "thread.h"
 #include "mbarrier.h"
 #include "memory.h"
+#include "cluster.h"
 #include "tma.h"
 #include "wgmma.h"
 #include "entry.h"

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.errors import Location
@@ -17,7 +17,12 @@ from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.outline import Space
 from torch_tilescale.lowering.schedule.plan import Plan
 
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.passes.exchanges import Exchanges
+
 Engine = Literal["tma", "cp_async", "sync"]
+# A NaN loses to a number in "max" and "min", and wins in their other forms.
+Operator = Literal["sum", "max", "min", "max_or_nan", "min_or_nan"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,13 +151,28 @@ class Scan(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Stmt):
-    """Combines `src` along `dim`; unless `clear`, with what `dst` holds too."""
+    """Combines `src`, or its `absolute` values, along `dim`; unless `clear`, with `dst`'s too."""
 
     src: Region
     dst: Region
-    operator: Literal["sum", "max"]
+    operator: Operator
     dim: int
     clear: bool
+    absolute: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterReduce(Stmt):
+    """Combines each fragment, in place, with its namesakes in the cluster's other blocks."""
+
+    fragments: tuple[Buffer, ...]
+    operators: tuple[Operator, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Assert(Stmt):
+    condition: Expr
+    message: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,7 +318,7 @@ class Comment(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A kernel at any stage. Tracing fills the fields down to `where`; passes fill the rest."""
+    """A kernel at any stage. Tracing fills the fields down to the schedule, and passes the rest."""
 
     name: str
     params: tuple[Buffer | Var, ...]
@@ -310,6 +330,11 @@ class Program:
     buffers: Mapping[str, Buffer]
     body: Body
     where: Location | None = None
+    cluster_dims: tuple[int, ...] = ()
+    blocks_per_sm: int | None = None
+    written_layouts: Mapping[str, tuple[FragmentLayout, Location | None]] = field(
+        default_factory=dict
+    )
 
     schedule: WSSchedule | None = None
     schedule_where: Location | None = None
@@ -317,10 +342,16 @@ class Program:
     copied: frozenset[str] = frozenset()
     plan: Plan | None = None
     fragment_layouts: Mapping[str, Mapping[str, FragmentLayout]] = field(default_factory=dict)
+    exchanges: Mapping[str, "Exchanges"] = field(default_factory=dict)
     shared: tuple[SharedBlock, ...] = ()
     blocks: Expr | None = None
     tensor_maps: Mapping[Var, TensorMapArg] = field(default_factory=dict)
     helpers: tuple[str, ...] = ()
+
+    @property
+    def cluster(self) -> int:
+        """How many blocks the program itself puts in a cluster."""
+        return math.prod(self.cluster_dims)
 
     @property
     def verified(self) -> Plan:

@@ -46,6 +46,8 @@ _SYMBOLS = {
 def show_expr(expr: Expr, nested: bool = False) -> str:
     if isinstance(expr, tirx.Var):
         return str(expr.name)
+    if isinstance(expr, tvm.ir.expr.StringImm):
+        return repr(str(expr.value))
     if isinstance(expr, (tirx.IntImm, tirx.FloatImm)):
         dtype = scalar.dtype_of(expr)
         if dtype == "bool":
@@ -129,6 +131,9 @@ def show(program: Program) -> str:
         f"grid {show_value(program.block_axes)} in {show_value(program.grid)}, "
         f"{program.thread.name} in {program.threads}",
     ]
+    lines += [f"clusters of {program.cluster_dims}"] * bool(program.cluster_dims)
+    lines += [f"{program.blocks_per_sm} blocks a multiprocessor"] * bool(program.blocks_per_sm)
+    lines += [f"layout {name}: {layout}" for name, (layout, _) in program.written_layouts.items()]
     for buffer in program.buffers.values():
         strides = f" strides {show_value(buffer.strides)}" if buffer.strides else ""
         shape = show_value(buffer.shape)

@@ -8,6 +8,7 @@ from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import (
     Body,
     Buffer,
+    ClusterReduce,
     Copy,
     Fill,
     For,
@@ -153,6 +154,8 @@ def own_reads(stmt: Stmt) -> set[str]:
             names.add(stmt.c.buffer.name)
     elif isinstance(stmt, Store) and stmt.atomic:
         names.add(stmt.buffer.name)
+    elif isinstance(stmt, ClusterReduce):
+        names |= own_writes(stmt)
     return names
 
 
@@ -167,12 +170,19 @@ def target(stmt: Stmt) -> Region | None:
     return None
 
 
+def own_writes(stmt: Stmt) -> set[str]:
+    if isinstance(stmt, ClusterReduce):
+        return {fragment.name for fragment in stmt.fragments}
+    region = target(stmt)
+    return {region.buffer.name} if region else set()
+
+
 def reads(body: Iterable[Stmt]) -> set[str]:
     return {name for stmt in walk(body) for name in own_reads(stmt)}
 
 
 def writes(body: Iterable[Stmt]) -> set[str]:
-    return {region.buffer.name for region in map(target, walk(body)) if region}
+    return {name for stmt in walk(body) for name in own_writes(stmt)}
 
 
 def touches(body: Body) -> set[str]:

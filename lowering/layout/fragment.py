@@ -33,11 +33,13 @@ def _register(extent: int, stride: int) -> Digit:
 @dataclass(frozen=True)
 class FragmentLayout:
     """`digits` lists each dimension's digits, outermost first. They may count past `shape`;
-    those places hold nothing."""
+    those places hold nothing. With a `part`, only those of the role's `threads` hold anything,
+    and the digits count from the first of them."""
 
     shape: tuple[int, ...]
     threads: int
     digits: tuple[tuple[Digit, ...], ...]
+    part: range | None = None
 
     def __post_init__(self) -> None:
         counting = tuple(tuple(d for d in dim if d.extent > 1) for dim in self.digits)
@@ -46,6 +48,14 @@ class FragmentLayout:
     def _digits(self, in_thread: bool) -> list[Digit]:
         chosen = (d for dim in self.digits for d in dim if d.in_thread == in_thread)
         return sorted(chosen, key=lambda digit: digit.stride)
+
+    @property
+    def holders(self) -> range:
+        return self.part or range(self.threads)
+
+    def local(self, thread: Any) -> Any:
+        """A thread's number among the holders."""
+        return thread - self.holders.start if self.holders.start else thread
 
     @property
     def registers(self) -> int:
@@ -67,6 +77,13 @@ class FragmentLayout:
 
     def element(self, thread: Any, register: Any) -> list[Any]:
         """The indices of the element that this thread holds in this register."""
+        return self._element(self.local(thread), register)
+
+    def element_of_first(self, register: Any) -> list[Any]:
+        """The same in the first holder. Its indices name the same registers as any other's."""
+        return self._element(0, register)
+
+    def _element(self, thread: Any, register: Any) -> list[Any]:
         indices = []
         for dim in self.digits:
             index = 0
@@ -87,12 +104,17 @@ class FragmentLayout:
                 place *= digit.extent
         return register
 
+    @property
+    def copies(self) -> int:
+        return len(self.holders) // math.prod(d.extent for d in self._digits(in_thread=True))
+
     def copy_number(self, thread: Any) -> Any:
-        """Zero in exactly one of the threads that hold the same elements."""
-        number, place = 0, 1
-        for digit in [*self._digits(in_thread=True), _thread(1, self.threads)]:
+        """Counts, from 0, the threads that hold the same elements."""
+        number, place, copies = 0, 1, 1
+        for digit in [*self._digits(in_thread=True), _thread(1, len(self.holders))]:
             if digit.stride > place:
-                number = number + thread % digit.stride // place
+                number = number + self.local(thread) % digit.stride // place * copies
+                copies *= digit.stride // place
             place = digit.stride * digit.extent
         return number
 
@@ -109,7 +131,7 @@ class FragmentLayout:
                 place *= digit.extent
         digits = tuple(tuple(replace(d, stride=strides.get(d, d.stride)) for d in x) for x in kept)
         shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
-        return FragmentLayout(shape, self.threads, digits)
+        return replace(self, shape=shape, digits=digits)
 
     def squeezed(self) -> "FragmentLayout":
         return self.project([dim for dim, extent in enumerate(self.shape) if extent != 1])
@@ -119,11 +141,26 @@ class FragmentLayout:
         dims = iter(dim for dim, extent in enumerate(self.shape) if extent != 1)
         return self.project([None if extent == 1 else next(dims) for extent in shape])
 
+    def merged(self) -> "FragmentLayout":
+        """The same layout in the fewest digits, so that equal layouts compare equal."""
+
+        def merge(dim: tuple[Digit, ...]) -> tuple[Digit, ...]:
+            digits: list[Digit] = []
+            for digit in dim:
+                above = replace(digit, stride=digit.stride * digit.extent)
+                if digits and replace(digits[-1], extent=digit.extent) == above:
+                    digit = replace(digit, extent=digit.extent * digits.pop().extent)
+                digits.append(digit)
+            return tuple(digits)
+
+        return replace(self, digits=tuple(map(merge, self.digits)))
+
     def __str__(self) -> str:
         def show(digit: Digit) -> str:
             return f"{digit.extent}@{'t' if digit.in_thread else 'r'}{digit.stride}"
 
-        return " x ".join(f"[{' '.join(map(show, dim))}]" for dim in self.digits)
+        text = " x ".join(f"[{' '.join(map(show, dim))}]" for dim in self.digits)
+        return f"{text} in threads {self.part[0]} to {self.part[-1]}" if self.part else text
 
 
 def accumulator(rows: int, columns: int, down: int, across: int) -> FragmentLayout:
@@ -175,7 +212,8 @@ def coalesced(
         count, free = shape[dim] // run, threads // thread_stride
         free = math.gcd(free, most_in_row) if dim == len(shape) - 1 else free
         used = math.gcd(count, free)
-        if math.prod(shape[:dim]) < free // used or used < min(8, count // 2):
+        idle = (threads // thread_stride if used < free else free) // used
+        if math.prod(shape[:dim]) < idle or used < min(8, count // 2):
             # Too few threads divide it evenly, so let some of them hang over the edge.
             used = next((n for n in range(count, free) if free % n == 0), free)
         rounds = ceildiv(count, used)

@@ -10,6 +10,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import (
     Body,
+    ClusterReduce,
     Copy,
     Fill,
     For,
@@ -28,7 +29,7 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
 from torch_tilescale.lowering.machine import WGMMA_DEPTH, WGMMA_ROWS
 
-TILE_OPERATIONS = (Copy, Fill, Gemm, Scan, Reduce, Parallel)
+TILE_OPERATIONS = (Copy, Fill, Gemm, Scan, Reduce, ClusterReduce, Parallel)
 
 
 def check(program: Program) -> Program:
@@ -140,19 +141,19 @@ def _check_copy(stmt: Copy | Scan) -> None:
 
 
 def _check_reduce(reduce: Reduce) -> None:
-    src, dst, dim = reduce.src.buffer, reduce.dst.buffer, reduce.dim
-    for buffer in (src, dst):
-        if buffer.space != "fragment" or buffer.dtype not in (*HALF_FLOATS, "float32", "int32"):
-            raise ProgramError(
-                f"A reduction takes fragments of int32 or of floats up to 32 bits, and "
-                f"{buffer.name} is {buffer.space} {buffer.dtype}.",
-                reduce.where,
-            )
-    kept = (*src.extents[:dim], 1, *src.extents[dim + 1 :])
-    if dst is src or dst.extents not in (kept, kept[:dim] + kept[dim + 1 :]):
+    src, dst, dim = reduce.src, reduce.dst, reduce.dim
+    if "local" in (src.buffer.space, dst.buffer.space):
+        raise ProgramError("A thread's local array cannot stand for a block's tile.", reduce.where)
+    if dst.buffer.dtype == "bool":
         raise ProgramError(
-            f"Reducing {src.name}{src.extents} along dimension {dim} needs another fragment of "
-            f"shape {kept}, with or without that 1, and got {dst.name}{dst.extents}.",
+            f"A reduction gives numbers, and {dst.buffer.name} is bool.", reduce.where
+        )
+    kept = (*src.extents[:dim], 1, *src.extents[dim + 1 :])
+    in_place = dst.buffer is src.buffer and src.buffer.space == "fragment"
+    if in_place or dst.shape != tuple(extent for extent in kept if extent != 1):
+        raise ProgramError(
+            f"Reducing {src.buffer.name}{src.extents} along dimension {dim} needs another tile of "
+            f"shape {kept}, with or without that 1, and got {dst.buffer.name}{dst.extents}.",
             reduce.where,
         )
 

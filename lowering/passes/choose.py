@@ -8,6 +8,7 @@ from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.launch import SharedBlock
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.passes.exchanges import exchanges_of, partial_barriers, reserved_bytes
 from torch_tilescale.lowering.passes.layouts import layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.resources import register_counts, staged_stores
@@ -100,10 +101,11 @@ class _Lister:
         )
         if spare < wanted and not may_spill:
             raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")
-        barrier_ids(plan, H100)
+        exchanges = [exchanges_of(self._program, plan, draft.consumer, layouts)]
+        barrier_ids(plan, H100, partial_barriers(exchanges))
         operations = [node.id for node in plan.operations(draft.consumer)]
         staged = staged_stores(self._program, operations, layouts)
-        fitting = self._fitting(draft, staged)
+        fitting = self._fitting(draft, staged, reserved_bytes(exchanges))
         # Past the depth at which all its lags are on, a deeper ring adds no deadlock and no race.
         for probe in {
             min(_depth(p), _USEFUL_DEPTH): min(plan, p, key=_depth) for p, _ in fitting
@@ -113,19 +115,21 @@ class _Lister:
         for plan, blocks in fitting:
             self._add_grids(draft, plan, _resident(plan, blocks, held + _AMPLE_REGISTERS))
 
-    def _fitting(self, draft: Draft, staged: set[str]) -> list[_Fit]:
+    def _fitting(self, draft: Draft, staged: set[str], reserved: Mapping[str, int]) -> list[_Fit]:
         """An outer ring gives up its spare slot, if the inner one is short of space."""
-        fitting = list(self._deepest(draft, staged))
+        fitting = list(self._deepest(draft, staged, reserved))
         has_outer = not all(draft.feeds.is_innermost(feed.scope) for feed in draft.feeds.feeds)
         least_staged = min(plan.schedule.store_depth for plan, _ in fitting)
         cramped = _depth(fitting[-1][0]) < _USEFUL_DEPTH and (
             least_staged == 1 or _depth(fitting[-1][0]) == 1
         )
         if has_outer and draft.specialized and cramped:
-            return list(self._deepest(replace(draft, looks_ahead=False), staged))
+            return list(self._deepest(replace(draft, looks_ahead=False), staged, reserved))
         return fitting
 
-    def _deepest(self, draft: Draft, staged: set[str]) -> Iterator[_Fit]:
+    def _deepest(
+        self, draft: Draft, staged: set[str], reserved: Mapping[str, int]
+    ) -> Iterator[_Fit]:
         """Each split of shared memory between rings and staging that no other beats on both."""
         storage = self._outline.storage
         inner = [feed for feed in draft.feeds.feeds if draft.feeds.is_innermost(feed.scope)]
@@ -140,7 +144,7 @@ class _Lister:
                         role: staged if role == draft.consumer else set() for role in plan.roles
                     }
                     try:
-                        yield plan, plan_shared(plan, stores, H100)
+                        yield plan, plan_shared(plan, stores, reserved, H100)
                     except ResourceError as too_large:
                         error = too_large
                     else:

@@ -1,6 +1,7 @@
 """Deals the program's grid of tiles out to blocks: persistence, panels and clusters."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
@@ -12,15 +13,20 @@ from torch_tilescale.lowering.ir.scalar import Expr, tirx
 
 
 class TileOrder:
-    """Tiles are numbered by cluster: `cluster` neighbours along one axis share a number."""
+    """Tiles are numbered by cluster: the neighbours that form one share a number."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._grid = program, program.verified.schedule.grid
         self._bounds = Bounds(program)
-        cluster, axis = self._grid.cluster, self._grid.cluster_axis
+        self._dims = program.cluster_dims or tuple(
+            self._grid.cluster if axis == self._grid.cluster_axis else 1
+            for axis in range(len(program.grid))
+        )
+        self.cluster = cluster = math.prod(self._dims)
         extents = [tirx.max(n, 0) if self._bounds.range(n)[0] < 0 else n for n in program.grid]
-        if cluster > 1:
-            extents[axis] = (extents[axis] + cluster - 1) // cluster
+        extents = [
+            (n + d - 1) // d if d > 1 else n for n, d in zip(extents, self._dims, strict=True)
+        ]
         tiles = functools.reduce(operator.mul, extents)
         self.blocks = ((tiles + 1) // 2 if self._grid.paired else tiles) * cluster
         self.setup: list[Stmt] = []
@@ -30,7 +36,10 @@ class TileOrder:
         ]
         self._block = self._let(self.setup, "block", value_of("block_index"))
         self.rank = self._let(self.setup, "cluster_rank", self._block % cluster, cluster - 1)
-        self._ragged = cluster > 1 and not self._bounds.divides(cluster, program.grid[axis])
+        # A program's own clusters divide its grid, or the launch is refused.
+        self._ragged = self._grid.cluster > 1 and not self._bounds.divides(
+            cluster, program.grid[self._grid.cluster_axis]
+        )
         self._in_grid = scalar.var("in_grid", "bool")
 
     @staticmethod
@@ -43,11 +52,11 @@ class TileOrder:
 
     def for_each_tile(self, work: Callable[[Body], Body]) -> Body:
         """Run `work` on this block's tiles. It is given the statements that bind the axes."""
-        first = self._block // self._grid.cluster
+        first = self._block // self.cluster
         if not self._grid.persistent:
             return work(self._coordinates(first))
         body: list[Stmt] = []
-        step = self._let(body, "blocks", value_of("block_count")) // self._grid.cluster
+        step = self._let(body, "blocks", value_of("block_count")) // self.cluster
         tile, total = scalar.var("tile"), functools.reduce(operator.mul, self._counts)
         each = (*work(self._coordinates(tile)), Boundary("tile"))
         if not self._grid.paired:
@@ -76,8 +85,10 @@ class TileOrder:
             zip(self._program.block_axes, self._program.grid, strict=True)
         ):
             position = positions[number]
-            if self._grid.cluster > 1 and number == self._grid.cluster_axis:
-                position = position * self._grid.cluster + self.rank
+            if (width := self._dims[number]) > 1:
+                within = self.rank // math.prod(self._dims[:number])
+                is_last = math.prod(self._dims[number + 1 :]) == 1
+                position = position * width + (within if is_last else within % width)
                 if self._ragged:  # A block past the edge repeats the last tile, and stores nothing.
                     position = self._let(body, f"{axis.name}_unclamped", position)
                     body.append(Let(self._in_grid, position < extent))

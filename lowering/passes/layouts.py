@@ -1,6 +1,6 @@
 """Infers which thread holds each element of a fragment, and which runs each parallel iteration.
 
-Gemms fix the layouts of their operands. Copies and parallel loops pass layouts on to whatever
+Gemms and annotations fix layouts. Copies, reductions and parallel loops pass them on to whatever
 they touch. What nothing fixes is spread for wide, coalesced accesses.
 """
 
@@ -33,7 +33,11 @@ from torch_tilescale.lowering.layout.fragment import (
     coalesced,
     left_operand,
 )
+from torch_tilescale.lowering.layout.written import among
 from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
+
+# Up to this length, a row is quicker in one warp than it is with a barrier between several.
+_SHORT_ROW = 128
 
 
 def infer_layouts(program: Program) -> Program:
@@ -81,6 +85,7 @@ class _Inference:
         self._program, self._threads = program, threads
         self._statements = list(walk.walk(body))
         self._loops = [s for s in self._statements if isinstance(s, Parallel)]
+        self._reduces = any(isinstance(stmt, Reduce) for stmt in self._statements)
         self._layouts: dict[str, FragmentLayout] = {}
         self._origins: dict[str, Location | None] = {}
 
@@ -88,32 +93,62 @@ class _Inference:
         gemms = [stmt for stmt in self._statements if isinstance(stmt, Gemm)]
         for gemm in sorted(gemms, key=lambda gemm: gemm.split is None):  # Policies go first.
             self._anchor(gemm)
-        touched = (
-            self._program.buffers[name] for name in sorted(walk.touches(tuple(self._statements)))
+        touched = sorted(walk.touches(tuple(self._statements)))
+        for name in filter(self._program.written_layouts.__contains__, touched):
+            self._obey(name)
+        fragments = (
+            b for name in touched if (b := self._program.buffers[name]).space == "fragment"
         )
-        free = [(b.name, b.extents, b.where, [b]) for b in touched if b.space == "fragment"]
-        for loop in self._loops:
-            buffers = [self._program.buffers[name] for name in walk.touches(loop.body)]
-            free.append((loop.key, loop.extents, loop.where, buffers))
-        reductions = [stmt for stmt in self._statements if isinstance(stmt, Reduce)]
-        most_in_row = WARP if reductions else 0  # So that shuffles can reduce a row.
+        free = [(buffer.name, buffer.extents, buffer.where) for buffer in fragments]
+        free += [(loop.key, loop.extents, loop.where) for loop in self._loops]
         # The largest go first: a row's layout follows from its matrix's, but not the reverse.
-        for key, shape, where, buffers in sorted(free, key=lambda item: -math.prod(item[1])):
+        for key, shape, where in sorted(free, key=lambda item: -math.prod(item[1])):
             self._propagate()
             if key not in self._layouts:
-                widest = max((buffer.element_bytes for buffer in buffers), default=ALIGNMENT)
-                vector = 1 if key not in self._program.buffers else ALIGNMENT // widest
-                self._fix(key, coalesced(shape, self._threads, vector, most_in_row), where)
+                layout = coalesced(shape, self._threads, self._vector(key), self._lanes(shape))
+                self._fix(key, layout, where)
         self._propagate()
-        for reduce in reductions:
-            self._check_reduction(reduce)
         for loop in self._loops:
             self._check(loop)
             self._check_repeats(loop)
         return self._layouts
 
+    def _obey(self, name: str) -> None:
+        layout, where = self._program.written_layouts[name]
+        if layout.threads > self._threads:
+            raise LayoutError(
+                f"The layout of {name} needs threads {layout.holders[0]} to {layout.holders[-1]}, "
+                f"and {self._threads} threads run the statements that use it.",
+                where,
+            )
+        self._fix(name, among(layout, self._threads), where)
+
+    def _vector(self, key: str) -> int:
+        """Where rows are reduced, tiles of one size tend to share a layout. It should then move
+        the narrowest of their tensors' types in the widest accesses."""
+        if (fragment := self._program.buffers.get(key)) is None:
+            return 1
+        tensors = [
+            tensor.buffer.element_bytes
+            for copy in self._statements
+            if self._reduces and isinstance(copy, Copy)
+            for tensor, tile in ((copy.src, copy.dst), (copy.dst, copy.src))
+            if (tensor.buffer.space, tile.buffer.space) == ("global", "fragment")
+            and tile.shape == fragment.whole().shape
+        ]
+        return ALIGNMENT // min([fragment.element_bytes, *tensors])
+
+    def _lanes(self, shape: Sequence[int]) -> int:
+        """The most threads for a row: one warp, so that shuffles can reduce it, unless that would
+        leave warps with no row of their own."""
+        if not self._reduces:
+            return 0
+        warps, rows = self._threads // WARP, math.prod(shape[:-1])
+        at_once = max(n for n in range(1, min(warps, rows) + 1) if warps % n == 0)
+        return WARP if shape[-1] <= _SHORT_ROW else self._threads // at_once
+
     def _fix(self, key: str, layout: FragmentLayout, where: Location | None) -> None:
-        if self._layouts.setdefault(key, layout) != layout:
+        if self._layouts.setdefault(key, layout).merged() != layout.merged():
             raise LayoutError(
                 f"Two statements need {key} spread over the threads in different ways.",
                 self._origins[key],
@@ -173,21 +208,11 @@ class _Inference:
                             self._fix(other.buffer.name, layout.reshaped(other.extents), stmt.where)
 
     def _through_reduction(self, reduce: Reduce) -> None:
-        if layout := self._layouts.get(reduce.src.buffer.name):
+        """A result that has another layout already is brought to it through shared memory."""
+        layout = self._layouts.get(reduce.src.buffer.name)
+        if layout and reduce.dst.buffer.name not in self._layouts:
             lines = layout.project([d for d in range(len(layout.shape)) if d != reduce.dim])
             self._fix(reduce.dst.buffer.name, lines.reshaped(reduce.dst.extents), reduce.where)
-
-    def _check_reduction(self, reduce: Reduce) -> None:
-        name = reduce.src.buffer.name
-        digits = self._layouts[name].lane_digits(reduce.dim)
-        if any(WARP % (digit.stride * digit.extent) for digit in digits):
-            raise LayoutError(
-                f"Each line of {name} along dimension {reduce.dim} is spread over "
-                f"{math.prod(digit.extent for digit in digits)} threads that are not a power "
-                "of two within one warp, which is as far as a reduction reaches.",
-                self._origins[name],
-                reduce.where,
-            )
 
     def _through_loop(self, loop: Parallel) -> None:
         plain = [
@@ -207,7 +232,7 @@ class _Inference:
     def _check(self, loop: Parallel) -> None:
         """Try every thread: it must hold what it uses, and write each copy of a result."""
         layout = self._layouts[loop.key]
-        threads = np.arange(self._threads)[:, None]
+        threads = np.array(layout.holders)[:, None]
         points, runs = _table(layout, threads)
         checked = set()
         for buffer, indices, stmt, writes in fragment_accesses(self._program, loop):
@@ -241,7 +266,7 @@ class _Inference:
     def _check_repeats(self, loop: Parallel) -> None:
         """To keep a fragment's copies alike, several threads run each iteration, not in step."""
         program, written = self._program, walk.writes(loop.body)
-        repeated = np.any(self._layouts[loop.key].copy_number(np.arange(self._threads)))
+        repeated = self._layouts[loop.key].copies > 1
         if not repeated or all(program.buffers[name].space != "fragment" for name in written):
             return
         loaded = walk.loaded(x for stmt in walk.walk(loop.body) for x in walk.expressions(stmt))
@@ -274,14 +299,14 @@ def _mismatch(
 ) -> str | None:
     """`wanted` and `iterations` hold indices, by thread and round, that count where `runs`."""
     registers = np.broadcast_to(held.register([index[0] for index in wanted]), runs.shape)
-    found = held.element(threads, registers)
-    if any((np.not_equal(a, b) & runs).any() for a, b in zip(found, wanted, strict=True)):
+    found = [*held.element(threads, registers), np.isin(threads, held.holders)]
+    if any((np.not_equal(a, b) & runs).any() for a, b in zip(found, [*wanted, True], strict=True)):
         return "the thread that runs an iteration does not hold that element"
     if not writes:
         return None
-    points, exists = _table(held, threads)
+    points, exists = _table(held, np.array(held.holders)[:, None])
     counts = np.zeros(exists.shape, dtype=int)
-    np.add.at(counts, (np.broadcast_to(threads, runs.shape)[runs], registers[runs]), 1)
+    np.add.at(counts, (np.broadcast_to(held.local(threads), runs.shape)[runs], registers[runs]), 1)
     written = np.zeros(held.covered, dtype=bool)
     written[tuple(index[runs] for index in wanted)] = True
     if len(np.unique(np.stack(iterations, axis=-1)[runs], axis=0)) > written.sum():

@@ -13,6 +13,7 @@ from torch_tilescale.lowering.passes.handshakes import arrivals, barriers
 from torch_tilescale.lowering.passes.role_code import RoleCode
 from torch_tilescale.lowering.schedule.budgets import entry_registers, warpgroup_budgets
 from torch_tilescale.lowering.schedule.model import WSRole
+from torch_tilescale.lowering.select import reduce_cluster
 
 
 def materialize(program: Program) -> Program:
@@ -56,10 +57,15 @@ class _Materializer:
 
         rings = itertools.product(self._plan.pipelines, (True, False))
         body = [stmt for name, full in rings for stmt in initialize(name, full)]
+        for exchanges in self._program.exchanges.values():
+            self._buffers.update({buffer.name: buffer for buffer in exchanges.buffers})
+            body += reduce_cluster.initialize_barriers(exchanges)
         if not body:
             return ()
-        in_cluster = self._schedule.grid.cluster > 1
-        meet = ["cluster_arrive_relaxed", "cluster_wait"] if in_cluster else ["sync_block"]
+        meet = ["sync_block"]
+        if self._order.cluster > 1:
+            late = reduce_cluster.meets_late(self._program)
+            meet = ["cluster_arrive_relaxed", *["cluster_wait"] * (not late)]
         by_one_thread = when(elected(), [*body, do("fence_barrier_init")])
         return (
             *when(scalar.equals(self._warp, 0), [*by_one_thread, do("sync_warp")]),

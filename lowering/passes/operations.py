@@ -23,6 +23,7 @@ from torch_tilescale.lowering.ir.nodes import (
     If,
     Parallel,
     Program,
+    Reduce,
     Region,
     Scan,
     Stmt,
@@ -94,10 +95,30 @@ class _Splitter:
             if stmt.dim is not None:
                 steps.append(replace(stmt, src=tile, dst=tile, id=None))
             steps.append(Copy(tile, stmt.dst, engine="sync", where=stmt.where))
+        elif isinstance(stmt, Reduce):
+            steps += self._in_registers(stmt)
         elif isinstance(stmt, Copy) and self._may_overlap(stmt.src, stmt.dst):
             tile = staged(stmt.src, stmt.src.shape, stmt.src.buffer.dtype)
             steps.append(replace(stmt, src=tile, engine="sync", id=None))
         yield Group(tuple(steps), id=stmt.id, where=stmt.where) if len(steps) > 1 else stmt
+
+    def _in_registers(self, reduce: Reduce) -> Iterator[Stmt]:
+        """A reduction takes fragments, so tiles in memory pass through some."""
+
+        def held(region: Region) -> Region:
+            if (buffer := region.buffer).space == "fragment":
+                return region
+            dtype = buffer.dtype
+            return self._temporary(buffer.name, region.extents, dtype, "fragment", reduce).whole()
+
+        def moved(src: Region, dst: Region) -> list[Stmt]:
+            return [] if src is dst else [Copy(src, dst, engine="sync", where=reduce.where)]
+
+        src, dst = held(reduce.src), held(reduce.dst)
+        yield from moved(reduce.src, src)
+        yield from [] if reduce.clear else moved(reduce.dst, dst)
+        yield replace(reduce, src=src, dst=dst, id=None)
+        yield from moved(dst, reduce.dst)
 
     def _may_overlap(self, a: Region, b: Region) -> bool:
         if a.buffer is not b.buffer or a.size == 1 or a.buffer.space == "fragment":

@@ -72,6 +72,7 @@ def outline_of(program: Program) -> Outline:
         tuple(map(size, program.grid)),
         program.threads,
         {name: tensor_bytes(b) for name, b in buffers.items() if b.space == "global"},
+        program.cluster,
     )
 
 
@@ -108,7 +109,7 @@ class _Outliner:
             guarded=bool(guards),
             axes=tuple(sorted(self._variation.of(own) - {THREAD})),
             demanded=any(map(_demands_pipeline, walk.walk([stmt]))),
-            per_thread=self._is_per_thread(operation),
+            per_thread=self._is_per_thread(operation) or self._has_written_layout(operation),
             work=Work() if _is_edge_work(guards, rest) else _work(stmt, self._program),
         )
         if isinstance(stmt, Copy) and node.is_load:
@@ -147,6 +148,9 @@ class _Outliner:
             starts_at_zero=scalar.as_int(loop.start) == 0,
             unfit_as_scope=unfit,
         )
+
+    def _has_written_layout(self, stmt: Stmt) -> bool:
+        return not walk.touches((stmt,)).isdisjoint(self._program.written_layouts)
 
     def _is_per_thread(self, stmt: Stmt) -> bool:
         if any(self._program.thread in scalar.variables(e) for e in walk.expressions(stmt)):

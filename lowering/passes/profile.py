@@ -17,6 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Program,
     Role,
     Stmt,
+    Store,
 )
 from torch_tilescale.lowering.ir.scalar import tirx
 from torch_tilescale.lowering.machine import WARP, WARPGROUP
@@ -67,7 +68,7 @@ def instrument(program: Program) -> tuple[Program, list[str]]:
             )
             return stamp, *store
 
-        indices = list(itertools.takewhile(lambda inner: isinstance(inner, Let), stmt.body))
+        indices = list(itertools.takewhile(_is_setup, stmt.body))
         body = walk.transform((*_noted(stmt.body[len(indices) :], ""), Comment("")), mark)
         setup = (*indices, first, end, Declare(count), assign(count, first.var))
         return [replace(stmt, body=setup + body)]
@@ -79,6 +80,10 @@ def instrument(program: Program) -> tuple[Program, list[str]]:
         body=walk.transform(program.body, role),
     )
     return instrumented, list(labels)
+
+
+def _is_setup(stmt: Stmt) -> bool:
+    return isinstance(stmt, (Let, Declare, Store))
 
 
 def _noted(body: Body, doing: str) -> Body:

@@ -10,6 +10,7 @@ from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.nodes import Copy, Program, Stmt
 from torch_tilescale.lowering.layout.fragment import FragmentLayout, warpgroup_split
 from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.passes.exchanges import exchanges_of, partial_barriers, reserved_bytes
 from torch_tilescale.lowering.schedule.budgets import barrier_ids, check_registers
 from torch_tilescale.lowering.schedule.shared_memory import plan_shared
 from torch_tilescale.lowering.sizes import ceildiv
@@ -22,12 +23,14 @@ def fit_resources(program: Program) -> Program:
     check_registers(
         plan, {role: register_counts(program, layouts[role]) for role in plan.roles}, H100
     )
-    barrier_ids(plan, H100)
+    exchanges = {role: exchanges_of(program, plan, role, layouts[role]) for role in plan.roles}
+    barrier_ids(plan, H100, partial_barriers(exchanges.values()))
     staged = {
         role: staged_stores(program, [node.id for node in plan.operations(role)], layouts[role])
         for role in plan.roles
     }
-    return replace(program, shared=plan_shared(plan, staged, H100))
+    shared = plan_shared(plan, staged, reserved_bytes(exchanges.values()), H100)
+    return replace(program, exchanges=exchanges, shared=shared)
 
 
 def register_counts(program: Program, layouts: Layouts) -> dict[str, int]:

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
-from torch_tilescale.lowering.ir.build import do, elected, value_of, when
+from torch_tilescale.lowering.ir.build import assign, do, elected, value_of, when
 from torch_tilescale.lowering.ir.nodes import (
     Access,
     Block,
     Body,
     Boundary,
     Call,
+    ClusterReduce,
     Copy,
     Declare,
     Fill,
@@ -33,7 +34,7 @@ from torch_tilescale.lowering.ir.scalar import tirx
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_width
 from torch_tilescale.lowering.schedule.shared_memory import staging_name
-from torch_tilescale.lowering.select import matrix_stores, tma, vectors
+from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, tma, vectors
 from torch_tilescale.lowering.select.elementwise import (
     Scalars,
     lower_fill,
@@ -51,7 +52,12 @@ def select_instructions(program: Program) -> Program:
     def role(stmt: Stmt) -> list[Stmt]:
         if not isinstance(stmt, Role):
             return [stmt]
-        body = _lower_body(Site(program, bounds, needs, stmt), stmt.body)
+        site = Site(program, bounds, needs, stmt)
+        body = _lower_body(site, stmt.body)
+        counters = [ring.position for ring in site.exchanges.rings]
+        needs.buffers.update({counter.name: counter for counter in counters})
+        start = (new for counter in counters for new in (Declare(counter), assign(counter, 0)))
+        body = reduce_cluster.with_late_meeting(site, (*start, *body))
         if staging_name(stmt.name) in needs.buffers:  # Shared memory must outlast its readers.
             body += (do("tma_store_wait_read<0>"),)
         return [replace(stmt, body=body)]
@@ -119,6 +125,8 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         return _block(site, stmt, lower_fill(site, stmt), accesses)
     if isinstance(stmt, Reduce):
         return _block(site, stmt, lower_reduce(site, stmt), accesses)
+    if isinstance(stmt, ClusterReduce):
+        return _block(site, stmt, reduce_cluster.lower_cluster_reduce(site, stmt), accesses)
     if isinstance(stmt, Scan):
         return _block(site, stmt, lower_scan(site, stmt), accesses)
     return _block(site, stmt, Scalars(site).statement(stmt), accesses)

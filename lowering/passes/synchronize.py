@@ -6,7 +6,6 @@ The analysis follows every path, keeping the set of accesses that may still be u
 
 from dataclasses import dataclass, replace
 
-from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.build import do
 from torch_tilescale.lowering.ir.nodes import (
@@ -24,7 +23,7 @@ from torch_tilescale.lowering.ir.nodes import (
     While,
 )
 from torch_tilescale.lowering.machine import H100, WARP
-from torch_tilescale.lowering.schedule.budgets import barrier_ids
+from torch_tilescale.lowering.schedule.budgets import barrier_ids, barrier_in_turn
 from torch_tilescale.lowering.schedule.plan import flatten
 from torch_tilescale.lowering.select.wgmma import pin
 
@@ -255,12 +254,7 @@ class _Synchronizer:
         if self._plan.is_solo(name):
             return ()
         if block.in_turn:
-            raise ScheduleError(
-                f"Role {name!r} needs a barrier here, while only one warpgroup has the turn and "
-                "the others cannot come to it.",
-                block.where,
-                details="Move this operation out of the turn.",
-            )
+            raise barrier_in_turn(name, block.where)
         if role.team_warps == 1:
             return (do("sync_warp"),)
         first = barrier_ids(self._plan, H100)[name, "sync"]

@@ -11,12 +11,18 @@ THREAD = -1
 
 
 class Variation:
-    """`of(exprs)` gives grid axes, and THREAD, for whatever the values may depend on."""
+    """`of(exprs)` gives grid axes, and THREAD, for whatever the values may depend on.
 
-    def __init__(self, program: Program) -> None:
+    With `in_cluster`, only differences between the blocks of one cluster count.
+    """
+
+    def __init__(self, program: Program, in_cluster: bool = False) -> None:
+        self._cluster_dims = dict(
+            zip(program.block_axes, program.cluster_dims if in_cluster else (), strict=False)
+        )
         self._sources: dict[str, set[int]] = defaultdict(set)
         for number, axis in enumerate(program.block_axes):
-            self._sources[axis.name] = {number}
+            self._sources[axis.name] = set() if self._cluster_dims.get(axis) == 1 else {number}
         self._sources[program.thread.name] = {THREAD}
         written = walk.writes(program.body)
         self._locals = {name for name, b in program.buffers.items() if b.space == "local"}
@@ -27,8 +33,15 @@ class Variation:
 
     def of(self, exprs: Iterable[Expr]) -> set[int]:
         exprs = list(exprs)
+        if self._cluster_dims:
+            exprs = [scalar.rewrite(e, scalar.tirx.FloorDiv, self._without_rank) for e in exprs]
         names = {v.name for expr in exprs for v in scalar.variables(expr)} | walk.loaded(exprs)
         return {source for name in names for source in self._sources[name]}
+
+    def _without_rank(self, quotient: Expr) -> Expr:
+        """An index that is divided by its cluster's extent is the same all over the cluster."""
+        extent, divisor = self._cluster_dims.get(quotient.a), scalar.as_int(quotient.b)
+        return quotient.b if extent and divisor and divisor % extent == 0 else quotient
 
     def of_statement(self, stmt: Stmt) -> set[int]:
         found = self.of(walk.expressions(stmt))

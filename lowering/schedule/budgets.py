@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 
-from torch_tilescale.lowering.errors import ResourceError, ScheduleError
+from torch_tilescale.lowering.errors import Location, ResourceError, ScheduleError
 from torch_tilescale.lowering.machine import WARP, WARPGROUP, WARPGROUP_WARPS, Machine
 from torch_tilescale.lowering.schedule.lifetimes import lifetimes
 from torch_tilescale.lowering.schedule.model import WSSchedule
@@ -92,22 +92,40 @@ def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], machine:
 
 
 @functools.lru_cache(maxsize=16)
-def barrier_ids(plan: Plan, machine: Machine) -> dict[tuple[str, str], int]:
-    """The first named barrier for each role's "sync" (one a team) and "turn" (one a taker)."""
-    counts = {}
+def barrier_ids(
+    plan: Plan, machine: Machine, parts: tuple[tuple[str, range], ...] = ()
+) -> dict[tuple[str, str | range], int]:
+    """The first named barrier for each role's "sync" (one a team) and "turn" (one a taker), and
+    after those, for each of the `parts` of a role's warps that meet alone (one a team)."""
+    counts: dict[tuple[str, str | range], int] = {}
     for name, role in plan.roles.items():
         if role.team_warps > 1 and not plan.is_solo(name):
             counts[name, "sync"] = role.teams
         if plan.turn_takers(name) > 1:
             counts[name, "turn"] = plan.turn_takers(name)
+    counts.update({(name, warps): plan.roles[name].teams for name, warps in parts})
     ids, free = {}, 1  # Barrier 0 is the whole block's.
     for key, count in counts.items():
         ids[key], free = free, free + count
     if free > machine.named_barriers:
-        rows = [f"  {role!r}, for its {use}s: {count}" for (role, use), count in counts.items()]
+        rows = [
+            f"  {role!r}, for its {use}s: {count}"
+            if isinstance(use, str)
+            else f"  {role!r}, for reductions in warps {use[0]} to {use[-1]}: {count}"
+            for (role, use), count in counts.items()
+        ]
         raise ResourceError(
             f"The schedule needs {free} named barriers; a block has {machine.named_barriers}.",
             plan.schedule.where,
             details="\n".join(["  the whole block: 1", *rows]),
         )
     return ids
+
+
+def barrier_in_turn(role: str, where: Location | None) -> ScheduleError:
+    return ScheduleError(
+        f"Role {role!r} needs a barrier here, while only one warpgroup has the turn and the "
+        "others cannot come to it.",
+        where,
+        details="Move this operation out of the turn.",
+    )

@@ -101,13 +101,15 @@ class Node:
 @record
 @dataclass(frozen=True)
 class Outline:
-    """`root` is the kernel's body, as a loop of one trip. `tensor_bytes` sizes each tensor."""
+    """`root` is the kernel's body, as a loop of one trip. `tensor_bytes` sizes each tensor, and
+    `cluster` is how many blocks the program itself puts in one."""
 
     root: Node
     storage: dict[str, Storage]
     grid: tuple[Size, ...]
     threads: int
     tensor_bytes: dict[str, Size]
+    cluster: int = 1
 
     @property
     def size_names(self) -> set[str]:

@@ -49,10 +49,15 @@ class _Tenant:
 
 
 def plan_shared(
-    plan: Plan, staged_stores: Mapping[str, set[str]], machine: Machine
+    plan: Plan,
+    staged_stores: Mapping[str, set[str]],
+    reserved: Mapping[str, int],
+    machine: Machine,
 ) -> tuple[SharedBlock, ...]:
-    """`staged_stores` gives each role's operations that store through its staging buffer."""
+    """`staged_stores` gives each role's operations that store through its staging buffer, and
+    `reserved` the bytes of the compiler's other buffers."""
     tenants = [*_rings(plan), *_tiles(plan), *_staging(plan, staged_stores)]
+    tenants += [_Tenant(name, 1, size) for name, size in reserved.items()]
     tenants.sort(key=lambda tenant: (-tenant.alignment, -tenant.size, tenant.name))
     # Sharing costs barriers, so it is the second resort.
     for sharing in (False, True):

@@ -201,6 +201,12 @@ def check_grid(plan: Plan) -> None:
         raise ScheduleError("Panels need a grid of at least two dimensions.", grid.where)
     if grid.cluster == 1:
         return
+    if plan.outline.cluster > 1:
+        raise ScheduleError(
+            f"The program has clusters of {plan.outline.cluster} blocks of its own, so its "
+            "schedule cannot form others.",
+            grid.where,
+        )
     if grid.cluster_axis >= axes or not any(map(plan.spans_cluster, plan.pipelines)):
         raise ScheduleError(
             f"A cluster of {grid.cluster} along axis {grid.cluster_axis} has nothing to share: no "

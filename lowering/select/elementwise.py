@@ -1,5 +1,6 @@
 """Work that threads do element by element: scalar statements, fills and scans."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import assign, do, registers, repeat, when
 from torch_tilescale.lowering.ir.nodes import (
+    Assert,
     Body,
     Buffer,
     Declare,
@@ -25,8 +27,8 @@ _MAX_UNROLL = 32
 
 
 class Scalars:
-    """Lowers loads and stores. `in_first_thread` gives a parallel loop's indices in thread 0,
-    which name the same registers as every other thread's."""
+    """Lowers loads and stores. `in_first_thread` gives a parallel loop's indices in its first
+    thread, which name the same registers as every other thread's."""
 
     def __init__(
         self,
@@ -53,6 +55,8 @@ class Scalars:
         return scalar.rewrite(expr, scalar.Load, load)
 
     def statement(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Assert):
+            return when(tirx.Not(self.value(stmt.condition)), [_failure(stmt)])
         if not isinstance(stmt, Store):
             lowered = walk.map_operands(stmt, self.value)
             return (walk.map_bodies(lowered, self.body),)
@@ -74,6 +78,15 @@ class Scalars:
         return tuple(new for stmt in body for new in self.statement(stmt))
 
 
+def _failure(stmt: Assert) -> Stmt:
+    def text(words: str) -> Expr:
+        # The printer escapes nothing.
+        return scalar.tvm.ir.expr.StringImm(re.sub(r'[^ -~]|[\\"]', "'", words))
+
+    # A file's path would make the same program build again from each checkout.
+    return do("fail", text(stmt.message), text(stmt.where.function if stmt.where else ""))
+
+
 def for_each_run(
     site: Site,
     layout: FragmentLayout,
@@ -92,10 +105,10 @@ def for_each_run(
         site.bounds.simplify(i < n) for i, n in zip(indices, layout.shape, strict=True)
     )
     inner = when(exists, body(index * width, indices))
-    if count == 1:
-        return inner
-    loop = For(index, scalar.const(0), scalar.const(count), inner)
-    return (replace(loop, kind="unroll") if in_registers or count <= _MAX_UNROLL else loop,)
+    if count > 1:
+        loop = For(index, scalar.const(0), scalar.const(count), inner)
+        inner = (replace(loop, kind="unroll") if in_registers or count <= _MAX_UNROLL else loop,)
+    return when(site.is_among(layout.part), inner) if layout.part else inner
 
 
 def is_first_copy(site: Site, layout: FragmentLayout) -> Expr:

@@ -33,7 +33,7 @@ def lower_parallel(site: Site, loop: Parallel) -> Body:
             loop.body,
             lambda s: [walk.map_operands(s, lambda e: scalar.rewrite(e, scalar.Load, from_holder))],
         )
-        in_thread_0 = map(scalar.lift, layout.element(0, register + offset))
+        in_thread_0 = map(scalar.lift, layout.element_of_first(register + offset))
         scalars = Scalars(
             site, dict(zip(loop.axes, in_thread_0, strict=True)), first_copy if by_all else True
         )

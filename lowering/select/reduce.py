@@ -1,67 +1,122 @@
-"""Reductions of a fragment: each thread combines what it holds, then its warp's lanes do."""
+"""Reductions of a fragment. Each thread combines what it holds, and then its warp's lanes do.
+What is still apart after that meets in shared memory."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
-from torch_tilescale.lowering.dtypes import HALF_FLOATS, is_float
+from torch_tilescale.lowering.dtypes import working_dtype
 from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.build import assign, registers, repeat, value_of
-from torch_tilescale.lowering.ir.nodes import Body, Declare, Reduce
+from torch_tilescale.lowering.ir.build import assign, repeat, value_of, when
+from torch_tilescale.lowering.ir.nodes import Body, Declare, Reduce, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
+from torch_tilescale.lowering.layout.lines import lines_of, warps_of
+from torch_tilescale.lowering.select.elementwise import for_each_run, is_first_copy
+from torch_tilescale.lowering.select.operators import combine, magnitude, neutral
 from torch_tilescale.lowering.select.site import Site
 
-_COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": tirx.Add, "max": tirx.Max}
 # One running value would make every instruction wait for the one before.
 _CHAINS = 2
 
 
 def lower_reduce(site: Site, reduce: Reduce) -> Body:
-    src, dst, dim = reduce.src.buffer, reduce.dst.buffer, reduce.dim
-    layout, combine = site.layouts[src.name], _COMBINE[reduce.operator]
-    line = layout.project([dim])
-    lines = layout.project([None if d == dim else d for d in range(len(layout.shape))])
-    dtype = "float32" if dst.dtype in HALF_FLOATS else dst.dtype
-    chains = min(_CHAINS, line.registers)
-    partial = registers(f"{dst.name}.partial{chains}", chains, dtype)
-    site.needs.buffers[partial.name] = partial
-    lowest = -math.inf if is_float(dtype) else -(2**31)
-    neutral = scalar.const(0 if reduce.operator == "sum" else lowest, dtype)
+    return _Reduction(site, reduce).body()
 
-    def one_result(register: Expr) -> Body:
-        def value(step: Expr) -> Expr:
-            indices = lines.element(0, register)
-            (indices[dim],) = line.element(0, step)
-            held = site.flat(src).load(site.bounds.simplify(layout.register(indices)))
-            (position,) = line.element(site.role.thread, step)
-            exists = site.bounds.simplify(position < line.shape[0])
-            held = scalar.cast(held, dtype)
-            return held if scalar.as_int(exists) == 1 else tirx.Select(exists, held, neutral)
+
+def row_major(indices: Sequence[Expr | int], shape: Sequence[int]) -> Expr | int:
+    return sum(index * math.prod(shape[d + 1 :]) for d, index in enumerate(indices))
+
+
+class _Reduction:
+    def __init__(self, site: Site, reduce: Reduce) -> None:
+        self._site, self._reduce, self._dst = site, reduce, reduce.dst.buffer
+        self._layout, self._out = site.layouts[reduce.src.buffer.name], site.layouts[self._dst.name]
+        self._lines = lines_of(self._layout, reduce.dim)
+        self._dtype = working_dtype(self._dst.dtype)
+        self._combine = functools.partial(combine, reduce.operator)
+
+    def body(self) -> Body:
+        if self._lines.stay_in_warps(self._out):
+            return self._within_warps(self._finish)
+        site, warps = self._site, self._lines.warps(self._out)
+        if len(warps) > 1:
+            site.refuse_in_turn(self._reduce.where)
+        ring = site.exchanges.between_warps[warps, self._dtype]
+        position, partials = ring.position.load(0), site.flat(ring.buffer)
+        slot = (site.role.team * ring.slots + position) * ring.stride
+        dim, shape, count = self._reduce.dim, self._lines.results.shape, self._reduce.dst.size
+
+        def publish(register: Expr, total: Expr) -> Body:
+            indices = self._lines.partials.element(site.role.thread, register)
+            part, indices[dim] = indices[dim], 0
+            tests = [site.bounds.simplify(i < n) for i, n in zip(indices, shape, strict=True)]
+            tests += [
+                site.is_among(self._layout.holders),
+                is_first_copy(site, self._lines.partials),
+            ]
+            place = site.bounds.simplify(part * count + row_major(indices, shape))
+            return when(scalar.all_of(tests), [assign(partials, total, slot + place)])
+
+        def gather(register: Expr, indices: list[Expr]) -> Body:
+            line = slot + site.bounds.simplify(row_major(indices, self._out.shape))
+            body, total = self._fold(self._lines.parts, lambda i: partials.load(line + i * count))
+            return (*body, *self._finish(register, total))
+
+        exchange = (
+            site.meet(warps),
+            *for_each_run(site, self._out, 1, gather, in_registers=True),
+            assign(ring.position, position ^ 1),
+        )
+        return (*self._within_warps(publish), *site.in_warps(warps, exchange))
+
+    def _fold(self, count: int, value: Callable[[Expr], Expr]) -> tuple[Body, Expr]:
+        """Statements that combine `count` values, and the register that then holds the result."""
+        site, chains = self._site, min(_CHAINS, count)
+        partial = site.temporary(f"{self._dst.name}.partial{chains}", chains, self._dtype)
 
         def take(step: Expr) -> Body:
             chain = (step + chains) % chains
-            return (assign(partial, combine(partial.load(chain), value(step + chains)), chain),)
+            total = self._combine(partial.load(chain), value(step + chains))
+            return (assign(partial, total, chain),)
 
-        total = partial.load(0)
-        masks = [
-            d.stride << bit for d in line.lane_digits(0) for bit in range(d.extent.bit_length() - 1)
-        ]
-        before = scalar.cast(site.flat(dst).load(register), dtype)
-        result = total if reduce.clear else combine(before, total)
-        return (
+        body = (
             Declare(partial),
             *repeat(chains, lambda i: [assign(partial, value(i), i)], "chain", site.bounds),
-            *(
-                repeat(line.registers - chains, take, "step", site.bounds)
-                if line.registers > chains
-                else ()
-            ),
-            assign(partial, functools.reduce(combine, map(partial.load, range(chains)))),
-            *(
-                assign(partial, combine(total, value_of("shuffle_xor", total, m, dtype=dtype)))
-                for m in masks
-            ),
-            assign(site.flat(dst), scalar.cast(result, dst.dtype), register),
+            *(repeat(count - chains, take, "step", site.bounds) if count > chains else ()),
+            assign(partial, functools.reduce(self._combine, map(partial.load, range(chains)))),
         )
+        return body, partial.load(0)
 
-    return repeat(lines.registers, one_result, "part", site.bounds)
+    def _within_warps(self, deliver: Callable[[Expr, Expr], Iterable[Stmt]]) -> Body:
+        """`deliver` gets the number of each of a thread's lines, and its warp's share of it."""
+        site, reduce, layout, dtype = self._site, self._reduce, self._layout, self._dtype
+        line, lines = layout.project([reduce.dim]), self._lines.partials
+
+        def one_line(register: Expr) -> Body:
+            def value(step: Expr) -> Expr:
+                indices = lines.element_of_first(register)
+                (indices[reduce.dim],) = line.element_of_first(step)
+                at = site.bounds.simplify(layout.register(indices))
+                held = scalar.cast(site.flat(reduce.src.buffer).load(at), dtype)
+                held = magnitude(held) if reduce.absolute else held
+                (position,) = line.element(site.role.thread, step)
+                exists = site.bounds.simplify(position < line.shape[0])
+                if scalar.as_int(exists) == 1:
+                    return held
+                return tirx.Select(exists, held, neutral(reduce.operator, dtype))
+
+            body, total = self._fold(line.registers, value)
+            partial = site.needs.buffers[total.source.name]
+            for mask in self._lines.masks:
+                other = value_of("shuffle_xor", total, mask, dtype=dtype)
+                body += (assign(partial, self._combine(total, other)),)
+            return (*body, *deliver(register, total))
+
+        body = repeat(lines.registers, one_line, "part", site.bounds)
+        return site.in_warps(warps_of(layout.holders), body)
+
+    def _finish(self, register: Expr, total: Expr) -> Body:
+        flat = self._site.flat(self._dst)
+        if not self._reduce.clear:
+            total = self._combine(scalar.cast(flat.load(register), self._dtype), total)
+        return (assign(flat, scalar.cast(total, self._dst.dtype), register),)

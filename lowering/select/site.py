@@ -5,14 +5,17 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
-from torch_tilescale.lowering.ir.build import elected, when
+from torch_tilescale.lowering.ir.build import do, elected, registers, when
 from torch_tilescale.lowering.ir.nodes import Access, Body, Buffer, Placed, Program, Role, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.launch import TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
-from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.passes.exchanges import Exchanges, partial_barriers
+from torch_tilescale.lowering.schedule.budgets import barrier_ids, barrier_in_turn
 from torch_tilescale.lowering.schedule.model import WSRole
 
 
@@ -44,6 +47,36 @@ class Site:
     @property
     def layouts(self) -> Mapping[str, FragmentLayout]:
         return self.program.fragment_layouts[self.role.name]
+
+    @property
+    def exchanges(self) -> Exchanges:
+        return self.program.exchanges[self.role.name]
+
+    def is_among(self, threads: range) -> Expr:
+        thread = self.role.thread
+        tests = [thread >= threads.start] * (threads.start > 0)
+        return scalar.all_of(tests + [thread < threads.stop] * (threads.stop < self.threads))
+
+    def in_warps(self, warps: range, body: Iterable[Stmt]) -> Body:
+        return when(self.is_among(range(warps.start * WARP, warps.stop * WARP)), body)
+
+    def refuse_in_turn(self, where: Location | None) -> None:
+        if self.placed.in_turn:
+            raise barrier_in_turn(self.role.name, where)
+
+    def meet(self, warps: range) -> Stmt:
+        """A barrier for exactly these warps of the team."""
+        if len(warps) == 1:
+            return do("sync_warp")
+        parts = partial_barriers(self.program.exchanges.values())
+        use = "sync" if len(warps) == self.warps.team_warps else warps
+        first = barrier_ids(self.program.verified, H100, parts)[self.role.name, use]
+        return do(f"NamedBarrier<{len(warps) * WARP}>::sync", first + self.role.team)
+
+    def temporary(self, name: str, count: int = 1, dtype: str = "int32") -> Buffer:
+        """Registers that the caller declares."""
+        self.needs.buffers[name] = registers(name, count, dtype)
+        return self.needs.buffers[name]
 
     def by_one_thread(self, body: Iterable[Stmt]) -> Body:
         if self.program.verified.is_solo(self.role.name):

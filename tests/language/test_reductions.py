@@ -74,17 +74,13 @@ def test_blocks_add_a_tile_to_one_place(device, rows, columns):
     assert_equal(y, expected)
 
 
-@pytest.mark.parametrize(
-    ("dim", "message"),
-    [(1, r"needs another fragment of shape \(8, 1\)"), (0, "as far as a reduction reaches")],
-)
-def test_a_wrong_shape_or_a_line_that_spans_warps_is_refused(dim, message):
+def test_a_wrong_shape_is_refused():
     @T.prim_func
     def reduce(X: T.Tensor((8, 16))):
         with T.Kernel(1):
             x, y = T.alloc_fragment((8, 16), T.float32), T.alloc_fragment(16, T.float32)
             T.copy(X, x)
-            T.reduce_sum(x, y, dim=dim)  # here
+            T.reduce_sum(x, y)  # here
 
-    with refused(message):
+    with refused(r"needs another tile of shape \(8, 1\)"):
         ts.compile(reduce)

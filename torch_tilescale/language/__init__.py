@@ -1,6 +1,7 @@
 """The tile language: `import torch_tilescale.language as T`."""
 
 from torch_tilescale.language.blocks import (
+    ClusterKernel,
     Kernel,
     Parallel,
     Pipelined,
@@ -18,6 +19,8 @@ from torch_tilescale.language.buffers import (
     alloc_var,
     dynamic,
 )
+from torch_tilescale.language.clusters import block_rank_in_cluster
+from torch_tilescale.language.layouts import Fragment, annotate_layout, annotate_min_blocks_per_sm
 from torch_tilescale.language.maths import (
     cast,
     ceildiv,
@@ -40,11 +43,18 @@ from torch_tilescale.language.operations import (
     atomic_add,
     clear,
     copy,
-    cummax,
-    cumsum,
+    device_assert,
     fill,
     gemm,
+)
+from torch_tilescale.language.reductions import (
+    cluster_reduce,
+    cummax,
+    cumsum,
+    reduce_absmax,
+    reduce_abssum,
     reduce_max,
+    reduce_min,
     reduce_sum,
 )
 from torch_tilescale.language.trace import macro, prim_func
@@ -70,6 +80,8 @@ bfloat16, float16, float32, float64 = map(dtype, ("bfloat16", "float16", "float3
 
 __all__ = [
     "WSID",
+    "ClusterKernel",
+    "Fragment",
     "GemmWarpPolicy",
     "Kernel",
     "Parallel",
@@ -90,16 +102,21 @@ __all__ = [
     "alloc_local",
     "alloc_shared",
     "alloc_var",
+    "annotate_layout",
+    "annotate_min_blocks_per_sm",
     "annotate_ws_schedule",
     "atomic_add",
     "bfloat16",
+    "block_rank_in_cluster",
     "bool",
     "cast",
     "ceildiv",
     "clear",
+    "cluster_reduce",
     "copy",
     "cummax",
     "cumsum",
+    "device_assert",
     "dtype",
     "dynamic",
     "erf",
@@ -123,7 +140,10 @@ __all__ = [
     "max",
     "min",
     "prim_func",
+    "reduce_absmax",
+    "reduce_abssum",
     "reduce_max",
+    "reduce_min",
     "reduce_sum",
     "rsqrt",
     "serial",

@@ -10,7 +10,7 @@ from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS
 from torch_tilescale.language.builder import Annotations, Launch, current, here, mistake, settle
 from torch_tilescale.language.values import Value, to_index
 from torch_tilescale.lowering.ir import nodes, scalar
-from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.machine import LARGEST_CLUSTER, WARP
 from torch_tilescale.lowering.schedule.model import MAX_DEPTH, MAX_WARPS, WSID
 
 Index = int | Value
@@ -41,6 +41,7 @@ class Kernel:
         if any(isinstance(extent, int) and extent < 0 for extent in grid):
             raise mistake(f"The grid is {grid}; no extent may be negative.")
         self._grid, self._threads = tuple(map(to_index, grid)), threads
+        self._cluster_dims: tuple[int, ...] = ()
         self._exit = contextlib.ExitStack()
         self.hints: Sequence[str] = ()
 
@@ -52,13 +53,40 @@ class Kernel:
             raise mistake("A program holds one T.Kernel, and this is its second.")
         hints = _hints(self.hints, ("bx", "by", "bz")[: len(self._grid)])
         axes = tuple(map(builder.variable, hints))
-        builder.launch = self._launch = Launch(self._grid, axes, self._threads, here())
+        self._launch = Launch(self._grid, axes, self._threads, here(), self._cluster_dims)
+        builder.launch = self._launch
         self._frame = self._exit.enter_context(builder.block("kernel"))
         return _one_or_all(axes)
 
     def __exit__(self, *error: object) -> None:
         self._exit.close()
         self._launch.body = tuple(self._frame.body)
+
+
+class ClusterKernel(Kernel):
+    """A kernel whose blocks run in clusters of `cluster_dims` neighbours, which can reach each
+    other's shared memory. The grid still counts blocks."""
+
+    def __init__(self, *grid: Index, cluster_dims: int | Sequence[int], threads: int = 128) -> None:
+        super().__init__(*grid, threads=threads)
+        dims = tuple(cluster_dims) if isinstance(cluster_dims, Sequence) else (cluster_dims,)
+        if not 1 <= len(dims) <= 3 or not all(type(n) is int and n > 0 for n in dims):
+            raise mistake(
+                f"cluster_dims is {cluster_dims!r}; it must be 1 to 3 positive constants."
+            )
+        if (size := math.prod(dims)) > LARGEST_CLUSTER:
+            raise mistake(
+                f"cluster_dims is {cluster_dims}, a cluster of {size} blocks; the most is "
+                f"{LARGEST_CLUSTER}."
+            )
+        extents = [*map(scalar.as_int, self._grid), 1, 1]
+        for axis, (extent, width) in enumerate(zip(extents, dims, strict=False)):
+            if extent is not None and extent % width:
+                raise mistake(
+                    f"The grid has {extent} blocks along axis {axis}; it must be a multiple of "
+                    f"the cluster's {width}."
+                )
+        self._cluster_dims = (*dims, 1, 1)[: len(grid)] if size > 1 else ()
 
 
 def get_thread_binding(dim: int = 0) -> Value:

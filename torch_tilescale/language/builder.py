@@ -14,6 +14,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
+from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.schedule.model import WSID, WSSchedule
 
 Annotations = Mapping[str, object] | None
@@ -66,6 +67,7 @@ class Launch:
     axes: tuple[Var, ...]
     threads: int
     where: Location | None
+    cluster_dims: tuple[int, ...]
     body: Body = ()
 
 
@@ -77,11 +79,18 @@ class Builder:
         self.reads = Reads()
         self.launch: Launch | None = None
         self.thread = scalar.var(self.names.fresh("thread_id"))
+        self.layouts: dict[str, tuple[FragmentLayout, Location | None]] = {}
+        self.blocks_per_sm: int | None = None
         self.schedule: WSSchedule | None = None
         self.schedule_where: Location | None = None
 
     def variable(self, hint: str, dtype: str = "int32") -> Var:
         return scalar.var(self.names.fresh(hint), dtype)
+
+    def kernel(self) -> Launch:
+        if not self.inside("kernel") or self.launch is None:
+            raise mistake("This statement is outside `with T.Kernel(...)`.")
+        return self.launch
 
     def inside(self, kind: str) -> bool:
         return any(frame.kind == kind for frame in self.frames)
@@ -96,8 +105,8 @@ class Builder:
         stmt = replace(stmt, where=stmt.where or here(), id=str(op_id) if op_id else stmt.id)
         if not hasattr(stmt, "body"):  # A block's heading was checked before its body.
             self.reads.use(walk.expressions(stmt), stmt.where)
-        if (region := walk.target(stmt)) and not snapshot:
-            self.reads.write(region.buffer.name, stmt.where)
+        for name in () if snapshot else sorted(walk.own_writes(stmt)):
+            self.reads.write(name, stmt.where)
         self.frames[-1].body.append(stmt)
 
     @contextlib.contextmanager

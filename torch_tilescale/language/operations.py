@@ -1,13 +1,13 @@
 """Operations on whole tiles."""
 
 import enum
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from torch_tilescale.language.buffers import Element, Slice, Tile
+from torch_tilescale.language.buffers import Element, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.values import Scalar, to_expr
 from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.nodes import Copy, Engine, Fill, Gemm, Reduce, Region, Scan, Store
+from torch_tilescale.lowering.ir.nodes import Assert, Copy, Engine, Fill, Gemm, Region, Store
 from torch_tilescale.lowering.schedule.model import WSSchedule
 
 Operand = Tile | Region | Element
@@ -21,7 +21,7 @@ class GemmWarpPolicy(enum.Enum):
     FullCol = "n"
 
 
-def _region(operand: object, like: Region | None = None) -> Region:
+def region_of(operand: object, like: Region | None = None) -> Region:
     """An element is the origin of a region with the extents of `like`, on its last dimensions."""
     if isinstance(operand, Region):
         return operand
@@ -46,10 +46,10 @@ def _region(operand: object, like: Region | None = None) -> Region:
     return Region(operand.buffer, operand.indices, (1,) * (rank - len(extents)) + extents)
 
 
-def _pair(src: Operand, dst: Operand) -> tuple[Region, Region]:
+def pair_of(src: Operand, dst: Operand) -> tuple[Region, Region]:
     if isinstance(src, Element):
-        return _region(src, like=_region(dst)), _region(dst)
-    return _region(src), _region(dst, like=_region(src))
+        return region_of(src, like=region_of(dst)), region_of(dst)
+    return region_of(src), region_of(dst, like=region_of(src))
 
 
 def copy(
@@ -68,11 +68,11 @@ def copy(
     if settings["disable_tma"] and prefer == "tma":
         raise mistake("This copy both disables TMA and prefers it.")
     at_most: Engine = "cp_async" if settings["disable_tma"] else "tma"
-    current().emit(Copy(*_pair(src, dst), prefer=prefer, engine=at_most), settings)
+    current().emit(Copy(*pair_of(src, dst), prefer=prefer, engine=at_most), settings)
 
 
 def fill(buffer: Operand, value: Scalar, *, annotations: Annotations = None) -> None:
-    region = _region(buffer)
+    region = region_of(buffer)
     current().emit(Fill(region, to_expr(value, region.buffer.dtype)), settle(annotations))
 
 
@@ -96,7 +96,7 @@ def gemm(
     if not isinstance(settings["policy"], GemmWarpPolicy):
         raise mistake(f"policy is {settings['policy']!r}; it must be a T.GemmWarpPolicy.")
     overwrite = to_expr(settings["clear_accum"], "bool")
-    operands = _region(A), _region(B), _region(C)
+    operands = region_of(A), region_of(B), region_of(C)
     stmt = Gemm(
         *operands, bool(transpose_A), bool(transpose_B), overwrite, settings["policy"].value
     )
@@ -106,7 +106,7 @@ def gemm(
 def atomic_add(dst: Operand, value: "Scalar | Tile", *, annotations: Annotations = None) -> None:
     """Adds a fragment to a tile; or in every thread that reaches this, a number to one element."""
     if isinstance(value, Tile):
-        current().emit(Copy(*_pair(value, dst), atomic=True), settle(annotations))
+        current().emit(Copy(*pair_of(value, dst), atomic=True), settle(annotations))
         return
     if not isinstance(dst, Element):
         raise mistake("T.atomic_add takes one element, such as X[i, j].", "Use it in T.Parallel.")
@@ -114,53 +114,11 @@ def atomic_add(dst: Operand, value: "Scalar | Tile", *, annotations: Annotations
     current().emit(stmt, settle(annotations))
 
 
-def _scan(operator: Literal["sum", "max"]) -> Any:
-    def scan(
-        src: Operand,
-        dst: Operand | None = None,
-        dim: int = 0,
-        reverse: bool = False,
-        *,
-        annotations: Annotations = None,
-    ) -> None:
-        """An inclusive scan along `dim`, in place if there is no `dst`."""
-        dst = src if dst is None else dst
-        source, result = _pair(src, dst)
-        tile = result if isinstance(src, Element) else source
-        dims = tile.sliced if isinstance(tile, Slice) else range(len(tile.extents))
-        if type(dim) is not int or not -len(dims) <= dim < len(dims):
-            raise mistake(f"dim is {dim!r}, and this tile has {len(dims)} dimensions.")
-        before = sum(extent != 1 for extent in tile.extents[: dims[dim]])
-        along = None if tile.extents[dims[dim]] == 1 else before
-        current().emit(Scan(source, result, operator, along, bool(reverse)), settle(annotations))
-
-    return scan
-
-
-cumsum, cummax = _scan("sum"), _scan("max")
-
-
-def _reduction(operator: Literal["sum", "max"]) -> Any:
-    def reduce(
-        buffer: Operand,
-        out: Operand,
-        dim: int = -1,
-        clear: bool = True,
-        *,
-        annotations: Annotations = None,
-    ) -> None:
-        """Combines a fragment along `dim` into `out`, and unless `clear`, with its contents."""
-        settings, src = settle(annotations, clear=clear), _region(buffer)
-        rank = len(src.extents)
-        if type(dim) is not int or not -rank <= dim < rank:
-            raise mistake(f"dim is {dim!r}, and this tile has {rank} dimensions.")
-        stmt = Reduce(src, _region(out), operator, dim % rank, bool(settings["clear"]))
-        current().emit(stmt, settings)
-
-    return reduce
-
-
-reduce_sum, reduce_max = _reduction("sum"), _reduction("max")
+def device_assert(condition: Scalar, message: str = "", *, annotations: Annotations = None) -> None:
+    """Stops the kernel, in any thread that finds `condition` false."""
+    if not isinstance(message, str):
+        raise mistake(f"The message is {message!r}; it must be a string.")
+    current().emit(Assert(to_expr(condition, "bool"), message), settle(annotations))
 
 
 def annotate_ws_schedule(schedule: WSSchedule) -> None:

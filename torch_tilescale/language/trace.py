@@ -48,6 +48,9 @@ def prim_func(function: Callable[..., None]) -> Program:
         buffers=builder.buffers,
         body=launch.body,
         where=launch.where,
+        cluster_dims=launch.cluster_dims,
+        blocks_per_sm=builder.blocks_per_sm,
+        written_layouts=builder.layouts,
         schedule=builder.schedule,
         schedule_where=builder.schedule_where,
     )

@@ -131,6 +131,12 @@ def bind(spec: KernelSpec, layouts: Mapping[str, Layout], scalars: Mapping[str, 
     for param, layout in tensors:
         _check_strides(spec, param, layout, known)
 
+    for axis, (size, width) in enumerate(spec.clustered_axes):
+        if (extent := sizes.evaluate(size, known.values)) > 0 and extent % width:
+            raise ArgumentError(
+                f"{spec.name}: these sizes give {extent} blocks along axis {axis} of the grid"
+                f"{known.origins([size])}; it must be a multiple of the cluster's {width}."
+            )
     blocks = sizes.evaluate(spec.blocks, known.values)
     if not 0 <= blocks <= MAX_BLOCKS:
         raise ArgumentError(

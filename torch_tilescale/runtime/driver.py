@@ -10,6 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.machine import PORTABLE_CLUSTER
 from torch_tilescale.runtime.binding import SCRATCH_BYTES
 from torch_tilescale.runtime.errors import DeviceError
 from torch_tilescale.runtime.nvrtc import cached_cubin
@@ -109,6 +110,9 @@ def load_function(
         handle = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), name.encode())
         shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cuda.cuFuncSetAttribute, handle, shared_limit, shared_bytes)
+        if cluster > PORTABLE_CLUSTER:
+            large = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            call(cuda.cuFuncSetAttribute, handle, large, 1)
         if cluster > 1:
             config = launch_config(cluster * gpu.multiprocessors, threads, cluster, shared_bytes, 0)
             resident = cluster * call(cuda.cuOccupancyMaxActiveClusters, handle, config)

@@ -137,7 +137,7 @@ class Executable:
         if not grid.persistent or binding.blocks <= resident:
             return binding.blocks
         fewest = ceildiv(binding.blocks, ceildiv(binding.blocks, resident))
-        steps = (grid.cluster * max(grid.panel, 1), grid.cluster)
+        steps = (self.spec.cluster * max(grid.panel, 1), self.spec.cluster)
         return next(n for step in steps if (n := ceildiv(fewest, step) * step) <= resident)
 
     def _prepare_on_gpu(self, binding: Binding, index: int) -> Launch:

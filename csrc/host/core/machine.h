@@ -140,6 +140,8 @@ struct Block {
   int shared_bytes;
   std::vector<Chunk> chunks;
 
+  int words_in_flight = 0;  // From send_word, towards this block.
+
   std::map<int, Mbarrier> mbarriers;
   BlockBarrier barriers[16];
   int free_registers = 0;  // For each lane of one warp.

@@ -154,6 +154,8 @@ void cluster_wait() {
   });
 }
 
+void fail(const char* message, const char* function) { fault(*self, "an assertion in %s failed: %s", function, message); }
+
 int64_t clock() { return ++cluster->time; }
 
 void* shared_memory(int byte_offset) { return self->block->shared + byte_offset; }

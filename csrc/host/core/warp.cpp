@@ -38,9 +38,9 @@ void require_whole_warp(const char* instruction) {
     fault(*self, "%s needs all 32 lanes, but only %d are running.", instruction, __builtin_popcount(live));
 }
 
-uint shuffle_xor(uint bits, int mask) {
+uint64_t shuffle_xor(uint64_t bits, int mask) {
   struct Operands {
-    uint sent, received;
+    uint64_t sent, received;
     int mask;
   } mine{bits, 0, mask};
   self->operands = &mine;

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from torch_tilescale.lowering.launch import KernelSpec
-from torch_tilescale.lowering.schedule.model import MAX_CLUSTER
+from torch_tilescale.lowering.machine import LARGEST_CLUSTER
 from torch_tilescale.runtime.emulator import abi, arguments, build
 from torch_tilescale.runtime.emulator.errors import EmulatorDeadlock, EmulatorError
 from torch_tilescale.runtime.errors import ArgumentError
@@ -22,7 +22,7 @@ class EmulatedKernel:
 
     def __init__(self, spec: KernelSpec) -> None:
         _check_range(spec, "threads a block", spec.threads, 1, _MAX_THREADS)
-        _check_range(spec, "blocks a cluster", spec.cluster, 1, MAX_CLUSTER)
+        _check_range(spec, "blocks a cluster", spec.cluster, 1, LARGEST_CLUSTER)
         _check_range(spec, "bytes of shared memory", spec.shared_bytes, 0, _MAX_SHARED_BYTES)
         self.spec = spec
         self._core = build.load_core()

@@ -1,0 +1,37 @@
+"""The arithmetic of reductions."""
+
+import math
+
+from torch_tilescale.lowering.dtypes import BYTES, is_float
+from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.build import value_of
+from torch_tilescale.lowering.ir.nodes import Operator
+from torch_tilescale.lowering.ir.scalar import Expr, tirx
+
+
+def combine(operator: Operator, a: Expr, b: Expr) -> Expr:
+    dtype = scalar.dtype_of(a)
+    if operator.endswith("nan") and is_float(dtype):
+        return value_of(operator, a, b, dtype=dtype)
+    return {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}[operator[:3]](a, b)
+
+
+def neutral(operator: Operator, dtype: str) -> Expr:
+    """The value that changes no result."""
+    if operator == "sum":
+        return scalar.const(0, dtype)
+    lowest = operator.startswith("max")
+    if is_float(dtype):
+        limit = -math.inf if lowest else math.inf
+        return scalar.const(limit if operator.endswith("nan") else math.nan, dtype)
+    if dtype.startswith("u"):
+        return scalar.cast(scalar.const(0 if lowest else -1), dtype)
+    half = 1 << 8 * BYTES[dtype] - 1
+    return scalar.const(-half if lowest else half - 1, dtype)
+
+
+def magnitude(value: Expr) -> Expr:
+    dtype = scalar.dtype_of(value)
+    if dtype.startswith("u"):
+        return value
+    return scalar.call(dtype, {"float32": "fabsf", "float64": "fabs"}.get(dtype, "abs"), value)
