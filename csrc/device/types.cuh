@@ -40,6 +40,12 @@ TS_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Within 2^-11 of the result.
+TS_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Unlike max and min, these give NaN if either operand is NaN.
 TS_DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

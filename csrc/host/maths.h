@@ -62,4 +62,5 @@ inline float __fdividef(float a, float b) { return a / b; }
 
 namespace ts {
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
 }  // namespace ts
