@@ -16,6 +16,32 @@ template <int Bytes> TS_DEVICE void copy_vector(void* dst, const void* src) {
   *static_cast<Type*>(dst) = *static_cast<const Type*>(src);
 }
 
+template <int Bytes> TS_DEVICE bool is_aligned(const void* address) {
+  return reinterpret_cast<uint64_t>(address) % Bytes == 0;
+}
+
+// Loads from global memory into registers if `wanted`, and gives zeros if not. With a branch in
+// place of the predicate, each load would be waited for before the next is issued.
+template <int Bytes> TS_DEVICE void load_vector(void* dst, const void* src, bool wanted);
+
+template <> TS_DEVICE void load_vector<8>(void* dst, const void* src, bool wanted) {
+  uint2 words = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(words.x), "+r"(words.y)
+               : "l"(src), "r"(int(wanted))
+               : "memory");
+  *static_cast<uint2*>(dst) = words;
+}
+
+template <> TS_DEVICE void load_vector<16>(void* dst, const void* src, bool wanted) {
+  uint4 words = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(src), "r"(int(wanted))
+               : "memory");
+  *static_cast<uint4*>(dst) = words;
+}
+
 // Copies 16 aligned bytes from global to shared memory: the first `valid_bytes`, then zeros.
 TS_DEVICE void cp_async(void* dst, const void* src, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(dst)), "l"(src), "r"(valid_bytes)

@@ -14,6 +14,14 @@ template <int Bytes> void copy_vector(void* dst, const void* src) {
   host::copy_vector(dst, src, Bytes);
 }
 
+template <int Bytes> bool is_aligned(const void* address) { return reinterpret_cast<uint64_t>(address) % Bytes == 0; }
+
+template <int Bytes> void load_vector(void* dst, const void* src, bool wanted) {
+  static_assert(Bytes == 8 || Bytes == 16, "no predicated load has this size");
+  const uchar zeros[Bytes] = {};
+  host::copy_vector(dst, wanted ? src : zeros, Bytes);
+}
+
 TS_EXPORT void cp_async(void* dst, const void* src, int valid_bytes);
 TS_EXPORT void cp_async_arrive(uint64_t* barrier);
 TS_EXPORT void cp_async_wait_all();

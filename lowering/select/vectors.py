@@ -1,16 +1,17 @@
 """Copies that the threads make themselves, in the widest accesses that alignment allows."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.build import assign, do, registers, repeat, when
+from torch_tilescale.lowering.ir.build import assign, do, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Copy, Declare, Region, Store
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 from torch_tilescale.lowering.launch import ALIGNMENT
-from torch_tilescale.lowering.layout.fragment import coalesced
+from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.select.elementwise import (
     Scalars,
@@ -21,6 +22,10 @@ from torch_tilescale.lowering.select.elementwise import (
 from torch_tilescale.lowering.select.site import Site
 
 _Registers = tuple[Buffer, Expr]
+_Move = Callable[[_Registers, list[Expr]], Body]
+
+# Narrower runs, such as an accumulator's pairs, would gain less than a second path costs.
+_WIDE_BYTES = 8
 
 
 def lower_vector_copy(site: Site, copy: Copy) -> Body:
@@ -38,37 +43,135 @@ def lower_vector_copy(site: Site, copy: Copy) -> Body:
         else coalesced(src.shape, site.threads, width)
     )
     width = math.gcd(width, layout.run)
+    if set(spaces) == {"global", "fragment"}:
+        width = max(width, _hoped_width(in_memory[0], layout))
+    runs = _Runs(site, src, dst, layout, width)
+    if copy.atomic:
+        body = for_each_run(site, layout, 1, runs.add, in_registers=bool(fragments))
+    elif spaces == ("global", "fragment") and width * src.buffer.element_bytes >= _WIDE_BYTES:
+        body = runs.load_together()
+    else:
+        body = runs.each(runs.copy)
+    return body if dst.buffer.space == "fragment" else when(is_first_copy(site, layout), body)
 
-    def add(register: Expr, indices: list[Expr]) -> Body:
-        at, value = dst.element(indices), site.flat(src.buffer).load(register)
-        target = site.flat(dst.buffer).address(site.offset(dst.buffer, at))
+
+def _hoped_width(region: Region, layout: FragmentLayout) -> int:
+    """The width of accesses that are worth a test of their address at run time."""
+    tensor = region.buffer
+    width = math.gcd(ALIGNMENT // tensor.element_bytes, region.extents[-1], layout.run)
+    is_packed = scalar.as_int(tensor.strides[-1]) == 1
+    return width if is_packed and width * tensor.element_bytes >= _WIDE_BYTES else 1
+
+
+class _Runs:
+    """A copy, cut into each thread's runs of `width` elements. Its methods take the number of a
+    run's first register, and its indices in the tile."""
+
+    def __init__(self, site: Site, src: Region, dst: Region, layout: FragmentLayout, width: int):
+        self._site, self._src, self._dst, self._layout, self._width = site, src, dst, layout, width
+
+    def each(self, body: Callable[[Expr, list[Expr]], Body]) -> Body:
+        in_registers = "fragment" in (self._src.buffer.space, self._dst.buffer.space)
+        return for_each_run(self._site, self._layout, self._width, body, in_registers)
+
+    def add(self, register: Expr, indices: list[Expr]) -> Body:
+        site, tensor, at = self._site, self._dst.buffer, self._dst.element(indices)
+        value = scalar.cast(site.flat(self._src.buffer).load(register), tensor.dtype)
         return when(
-            site.inside(dst.buffer, at),
-            [do("atomic_add", target, scalar.cast(value, dst.buffer.dtype))],
+            site.inside(tensor, at), [do("atomic_add", self._address(self._dst, indices), value)]
         )
 
-    def run(register: Expr, indices: list[Expr]) -> Body:
-        def holder(region: Region, name: str) -> tuple[Body, _Registers]:
-            if region.buffer.space == "fragment":
-                return (), (site.flat(region.buffer), register)
-            temporary = registers(f"{region.buffer.name}.{name}{width}", width, region.buffer.dtype)
-            site.needs.buffers[temporary.name] = temporary
-            return (Declare(temporary),), (temporary, scalar.const(0))
-
-        body, loaded = holder(src, "in")
+    def copy(self, register: Expr, indices: list[Expr], load: _Move | None = None) -> Body:
+        src, dst = self._src, self._dst
+        body, loaded = self._holder(src, "in", register)
         if src.buffer.space != "fragment":
-            body += _move(site, loaded, src.buffer, src.element(indices), width, loads=True)
+            body += load(loaded, indices) if load else self._move(loaded, src, indices)
         converted = loaded
         if dst.buffer.space == "fragment" or dst.buffer.dtype != src.buffer.dtype:
-            declare, converted = holder(dst, "out")
-            body += declare + _convert(converted, loaded, width)
+            declare, converted = self._holder(dst, "out", register)
+            body += declare + _convert(converted, loaded, self._width)
         if dst.buffer.space != "fragment":
-            body += _move(site, converted, dst.buffer, dst.element(indices), width, loads=False)
+            body += self._move(converted, dst, indices)
         return body
 
-    each = (1, add) if copy.atomic else (width, run)
-    body = for_each_run(site, layout, *each, in_registers=bool(fragments))
-    return body if dst.buffer.space == "fragment" else when(is_first_copy(site, layout), body)
+    def load_together(self) -> Body:
+        """No branch stands between a thread's loads, so all are in flight at once. If one of its
+        runs is cut by the tensor's edge, or is misaligned, it loads every element alone."""
+        site, src, width = self._site, self._src, self._width
+
+        def wide(held: _Registers, indices: list[Expr]) -> Body:
+            addresses = held[0].address(held[1]), self._address(src, indices)
+            wanted = site.inside(src.buffer, src.element(indices), width)
+            return (do(f"load_vector<{width * src.buffer.element_bytes}>", *addresses, wanted),)
+
+        def narrow(held: _Registers, indices: list[Expr]) -> Body:
+            return self._by_elements(held, src, indices)
+
+        together = self.each(functools.partial(self.copy, load=wide))
+        if self._is_regular(src):
+            return together
+        regular = site.temporary(f"{src.buffer.name}.regular", dtype="bool")
+
+        def look(_: Expr, indices: list[Expr]) -> Body:
+            column = src.element(indices)[-1]
+            outside = tirx.Or(column + width <= 0, column >= src.buffer.shape[-1])
+            suits = tirx.Or(outside, self._is_whole(src, indices))
+            return (assign(regular, tirx.And(regular.load(0), suits)),)
+
+        apart = self.each(functools.partial(self.copy, load=narrow))
+        choice = when(regular.load(0), together, apart)
+        return (Declare(regular), assign(regular, True), *self.each(look), *choice)
+
+    def _holder(self, region: Region, name: str, register: Expr) -> tuple[Body, _Registers]:
+        buffer, width = region.buffer, self._width
+        if buffer.space == "fragment":
+            return (), (self._site.flat(buffer), register)
+        temporary = self._site.temporary(f"{buffer.name}.{name}{width}", width, buffer.dtype)
+        return (Declare(temporary),), (temporary, scalar.const(0))
+
+    def _address(self, region: Region, indices: list[Expr]) -> Expr:
+        offset = self._site.offset(region.buffer, region.element(indices))
+        return self._site.flat(region.buffer).address(offset)
+
+    def _is_aligned(self, region: Region) -> bool:
+        return vector_width(self._site.program, self._site.bounds, region) >= self._width
+
+    def _is_regular(self, region: Region) -> bool:
+        """Whether every run is aligned, and lies wholly on one side of the tensor's edge."""
+        uncut = self._site.bounds.divides(self._width, region.buffer.shape[-1])
+        return uncut and self._is_aligned(region)
+
+    def _is_whole(self, region: Region, indices: list[Expr]) -> Expr:
+        """Whether one access can move this run."""
+        inside = self._site.inside(region.buffer, region.element(indices), self._width)
+        if self._is_aligned(region):
+            return inside
+        test = f"is_aligned<{self._width * region.buffer.element_bytes}>"
+        return scalar.all_of([inside, value_of(test, self._address(region, indices), dtype="bool")])
+
+    def _move(self, held: _Registers, region: Region, indices: list[Expr]) -> Body:
+        """One wide access, or where that cannot be, one for each element."""
+        apart, loads = self._by_elements(held, region, indices), region is self._src
+        if self._width == 1:
+            return apart
+        addresses = [held[0].address(held[1]), self._address(region, indices)]
+        size = self._width * region.buffer.element_bytes
+        whole = do(f"copy_vector<{size}>", *addresses[:: 1 if loads else -1])
+        needless = self._is_regular(region) and not loads
+        return when(self._is_whole(region, indices), [whole], () if needless else apart)
+
+    def _by_elements(self, held: _Registers, region: Region, indices: list[Expr]) -> Body:
+        site, buffer, (values, start) = self._site, region.buffer, held
+        *outer, first = region.element(indices)
+
+        def element(i: Expr) -> Body:
+            at = [*outer, first + i]
+            if region is self._src:
+                return (assign(values, site.read(buffer, at), start + i),)
+            store = assign(site.flat(buffer), values.load(start + i), site.offset(buffer, at))
+            return when(site.inside(buffer, at), [store])
+
+        return repeat(self._width, element)
 
 
 def _by_each_thread(site: Site, src: Region, dst: Region) -> Body:
@@ -98,28 +201,6 @@ def _convert(dst: _Registers, src: _Registers, width: int) -> Body:
     if to.dtype in HALF_FLOATS and to.dtype != source.dtype and width % 2 == 0:
         return repeat(width // 2, pair)
     return repeat(width, lambda i: [assign(to, value(i, to.dtype), to_start + i)])
-
-
-def _move(
-    site: Site, held: _Registers, buffer: Buffer, indices: Sequence[Expr], width: int, loads: bool
-) -> Body:
-    """One wide access, or where the run crosses a tensor's edge, one for each element."""
-    values, start = held
-
-    def element(i: Expr) -> Body:
-        at = [*indices[:-1], indices[-1] + i]
-        if loads:
-            return (assign(values, site.read(buffer, at), start + i),)
-        return when(
-            site.inside(buffer, at),
-            [assign(site.flat(buffer), values.load(start + i), site.offset(buffer, at))],
-        )
-
-    if width == 1:
-        return element(scalar.const(0))
-    addresses = [values.address(start), site.flat(buffer).address(site.offset(buffer, indices))]
-    whole = do(f"copy_vector<{width * buffer.element_bytes}>", *addresses[:: 1 if loads else -1])
-    return when(site.inside(buffer, indices, width), [whole], repeat(width, element))
 
 
 def lower_cp_async(site: Site, copy: Copy) -> Body:
