@@ -10,6 +10,7 @@ from torch_tilescale._torch_private import (
     call_below_autocast,
     call_below_autograd,
     hide_from_dynamo,
+    in_forward_mode_ad,
     only_backend_remains,
 )
 
@@ -45,6 +46,14 @@ def below_autograd(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
         return call_below_autograd(getattr(torch.ops.tilescale, name).default, keys, *args)
 
     return proceed
+
+
+def is_recorded(*values: object) -> bool:
+    """Whether autograd follows an op with these arguments."""
+    wanted = torch.is_grad_enabled() and any(
+        isinstance(value, torch.Tensor) and value.requires_grad for value in values
+    )
+    return wanted or in_forward_mode_ad()
 
 
 def autocast_like_matmul(name: str) -> None:

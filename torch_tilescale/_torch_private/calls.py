@@ -63,6 +63,13 @@ def call_below_autocast(op: Any, *args: object) -> Any:
         return op(*args)
 
 
+@functools.cache
+def has_autocast_rule(aten_op: str, device_type: str) -> bool:
+    """Which ops autocast covers differs between devices, and between versions of torch."""
+    key = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", key)
+
+
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Stop Dynamo from compiling `function`, and all that it calls, after a graph break.
 

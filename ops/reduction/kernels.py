@@ -1,0 +1,140 @@
+"""Builds the row kernels and launches them. What depends only on layouts is worked out once."""
+
+import functools
+import importlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_tilescale._torch_private import example_size
+from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
+from torch_tilescale.ops.reduction.jobs import Job, arrange
+from torch_tilescale.ops.reduction.variant import Variant
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import MAX_PLANS, Executable, Launch, dtype_name, layout_of
+from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.scalars import to_bits
+
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.ir.nodes import Program
+
+_ABSENT = Layout("float32", (0,), (1,))
+# One kernel serves every count of rows, so its schedule is chosen for these.
+_TYPICAL = {"groups": 1, "rows": 16384, "shares": 256}
+
+
+def _trace(variant: Variant) -> "Program":
+    from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
+
+    module, function = variant.program.split(".")
+    programs = importlib.import_module(f"{__package__}.programs_{module}")
+    program = getattr(programs, f"{function}_program")(variant, *variant.options)
+    unaligned = frozenset(name for name, kind in variant.tensors if not kind.aligned)
+    return use_fast_maths(replace(program, unaligned=unaligned))
+
+
+class _Kernel:
+    def __init__(self, variant: Variant) -> None:
+        key, trace = [f"rows.{variant.program}", repr(variant)], functools.partial(_trace, variant)
+        # Blocks overlap each other's waits, and a producer's warps would only take their places.
+        self.family = Family(key, {"": trace}, specialize=False)
+        self.sizes = _TYPICAL | {"runs": variant.tiling.columns // variant.tiling.unit}
+        self.member = self.family.best(self.sizes)
+        self.executable: Executable = self.family.executable_of(self.member)
+
+
+_kernel = functools.cache(_Kernel)
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    params: tuple[TensorParam | ScalarParam, ...]
+    offset: dict[str, float]
+
+
+_plans: dict[tuple[object, ...], _Plan | None] = {}
+
+
+def run(job: Job) -> None:
+    tensors = job.tensors
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    facts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors.values()]
+    key = (*job[:3], *tensors, *facts, *(address % ALIGNMENT for address in addresses.values()))
+    try:
+        plan = _plans[key]
+    except KeyError:
+        if len(_plans) >= MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(job, tensors)
+    if plan is None:
+        return run(_with_contiguous_inputs(job))
+    numbers = {**job.numbers, **plan.offset}
+    words = (
+        to_bits(param.name, numbers[param.name], param.dtype)
+        if isinstance(param, ScalarParam)
+        else addresses.get(param.name, 0)
+        for param in plan.params
+    )
+    return plan.launch(tuple(words))
+
+
+def _plan(job: Job, tensors: Mapping[str, Tensor]) -> _Plan | None:
+    device = next(iter(tensors.values())).device
+    for name, tensor in tensors.items():
+        if tensor.device != device or device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"{name} is on {tensor.device}; all must be on one GPU or the CPU.")
+        if tensor.numel() and not tensor.data_ptr():
+            raise ArgumentError(f"{name} has no memory behind it; it must hold its values.")
+    arranged = arrange(job, {name: layout_of(tensor) for name, tensor in tensors.items()})
+    if arranged is None:
+        return None
+    variant, layouts = arranged
+    executable = _kernel(variant).executable
+    params = executable.spec.params
+    launch = executable.prepare(device, {p.name: layouts.get(p.name, _ABSENT) for p in params})
+    main = layouts[next(iter(job.matrices))]
+    return _Plan(launch, params, {"offset": main.misalignment // BYTES[main.dtype]})
+
+
+def _with_contiguous_inputs(job: Job) -> Job:
+    """Results are contiguous already, and so are left as they are."""
+
+    def contiguous(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+        return {name: None if t is None else t.contiguous() for name, t in tensors.items()}
+
+    return job._replace(matrices=contiguous(job.matrices), per_row=contiguous(job.per_row))
+
+
+def _example_layout(tensor: Tensor, contiguous: bool) -> Layout:
+    """For fake tensors too, whose sizes may be symbolic."""
+    shape = tuple(1 if (n := example_size(size)) is None else n for size in tensor.shape)
+    strides = tuple(example_size(stride) or 0 for stride in tensor.stride())
+    if contiguous:
+        strides = tuple(torch.Size(shape[dim + 1 :]).numel() for dim in range(len(shape)))
+    misalignment = (example_size(tensor.storage_offset()) or 0) * tensor.itemsize % ALIGNMENT
+    return Layout(dtype_name(tensor.dtype), shape, strides, 0 if contiguous else misalignment)
+
+
+def _example(job: Job) -> tuple[Variant, dict[str, Layout]]:
+    as_given, copied = (
+        {name: _example_layout(tensor, contiguous) for name, tensor in job.tensors.items()}
+        for contiguous in (False, True)
+    )
+    arranged = arrange(job, as_given) or arrange(job, copied)
+    assert arranged is not None, "contiguous tensors fold"
+    return arranged
+
+
+def describe(job: Job) -> KernelSpec:
+    variant, layouts = _example(job)
+    groups, rows, width = layouts[next(iter(job.matrices))].shape
+    sizes = {"groups": groups, "rows": rows, "runs": width // variant.tiling.unit}
+    chosen = _kernel(variant)
+    return chosen.family.describe(
+        chosen.member, chosen.sizes | {name: max(size, 1) for name, size in sizes.items()}
+    )
