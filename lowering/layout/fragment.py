@@ -7,7 +7,7 @@ copies. The arithmetic works on integers, arrays and IR expressions alike.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,11 @@ class Digit:
     extent: int
     stride: int
     in_thread: bool
+
+    @property
+    def masks(self) -> list[int]:
+        """The bits of the thread's number that it takes, if its extent is a power of two."""
+        return [self.stride << bit for bit in range(self.extent.bit_length() - 1)]
 
 
 def _thread(extent: int, stride: int) -> Digit:
@@ -129,9 +134,26 @@ class FragmentLayout:
             if any(digit in dim for dim in kept):
                 strides[digit] = place
                 place *= digit.extent
-        digits = tuple(tuple(replace(d, stride=strides.get(d, d.stride)) for d in x) for x in kept)
         shape = tuple(1 if dim is None else self.shape[dim] for dim in dims)
-        return replace(self, shape=shape, digits=digits)
+        return replace(self._restrided(kept, strides), shape=shape)
+
+    def without(self, dim: int) -> "FragmentLayout":
+        """The layout of the lines that run along a dimension."""
+        return self.project([None if d == dim else d for d in range(len(self.shape))])
+
+    def in_order(self) -> "FragmentLayout":
+        """The same threads, each with its registers renumbered in the order of the elements."""
+        strides, place = {}, 1
+        for digit in reversed([d for dim in self.digits for d in dim if not d.in_thread]):
+            strides[digit] = place
+            place *= digit.extent
+        return self._restrided(self.digits, strides)
+
+    def _restrided(
+        self, digits: Sequence[Sequence[Digit]], strides: Mapping[Digit, int]
+    ) -> "FragmentLayout":
+        moved = (tuple(replace(d, stride=strides.get(d, d.stride)) for d in dim) for dim in digits)
+        return replace(self, digits=tuple(moved))
 
     def squeezed(self) -> "FragmentLayout":
         return self.project([dim for dim, extent in enumerate(self.shape) if extent != 1])
@@ -198,10 +220,10 @@ def warpgroup_split(layout: FragmentLayout) -> tuple[int, int] | None:
 
 
 def coalesced(
-    shape: Sequence[int], threads: int, vector: int, most_in_row: int = 0
+    shape: Sequence[int], threads: int, vector: int, most_in_row: int = 0, banded: bool = False
 ) -> FragmentLayout:
     """Neighbouring threads hold neighbouring runs of up to `vector` elements. `most_in_row` limits
-    the threads along the last dimension."""
+    the threads along the last dimension. If `banded`, a thread's rows are neighbours too."""
     shape = tuple(shape)
     while vector > 1 and (not shape or shape[-1] % vector or math.prod(shape) < threads * vector):
         vector //= 2
@@ -217,8 +239,9 @@ def coalesced(
             # Too few threads divide it evenly, so let some of them hang over the edge.
             used = next((n for n in range(count, free) if free % n == 0), free)
         rounds = ceildiv(count, used)
+        pair = _register(rounds, register_stride), _thread(used, thread_stride)
         digits.insert(
-            0, (_register(rounds, register_stride), _thread(used, thread_stride), _register(run, 1))
+            0, pair[::-1] if banded and dim < len(shape) - 1 else (*pair, _register(run, 1))
         )
         thread_stride *= used
         register_stride *= rounds

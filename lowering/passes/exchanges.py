@@ -1,4 +1,4 @@
-"""Finds the shared memory and the barriers through which reductions pass their partial results."""
+"""Finds the shared memory and the barriers through which reductions and scans pass results."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from torch_tilescale.lowering.dtypes import working_dtype
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import registers
-from torch_tilescale.lowering.ir.nodes import Buffer, ClusterReduce, Program, Reduce, Stmt
+from torch_tilescale.lowering.ir.nodes import Buffer, ClusterReduce, Program, Reduce, Scan, Stmt
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
-from torch_tilescale.lowering.layout.lines import lines_of
+from torch_tilescale.lowering.layout.lines import lines_of, stretches_of, warps_of
 from torch_tilescale.lowering.schedule.model import WSRole
 from torch_tilescale.lowering.schedule.plan import Plan
 from torch_tilescale.lowering.sizes import ceildiv
@@ -78,6 +78,11 @@ def exchanges_of(
         size = max(size, ring.size if ring else 0)
         return Ring(ring.name if ring else name, dtype, slots, size, found.role.teams)
 
+    def among(warps: range, result: Buffer, size: int) -> None:
+        rings, dtype = found.between_warps, working_dtype(result.dtype)
+        name = f"{role}.partials{len(rings) or ''}"
+        rings[warps, dtype] = grown(rings.get((warps, dtype)), name, dtype, WARP_SLOTS, size)
+
     for stmt in statements_of(program, plan, role):
         if isinstance(stmt, ClusterReduce):
             size = program.cluster * sum(math.prod(f.extents) for f in stmt.fragments)
@@ -86,10 +91,11 @@ def exchanges_of(
         elif isinstance(stmt, Reduce):
             lines = lines_of(layouts[stmt.src.buffer.name], stmt.dim)
             if not lines.stay_in_warps(out := layouts[stmt.dst.buffer.name]):
-                rings, dtype = found.between_warps, working_dtype(stmt.dst.buffer.dtype)
-                key, name = (lines.warps(out), dtype), f"{role}.partials{len(rings) or ''}"
-                size = lines.parts * stmt.dst.size
-                rings[key] = grown(rings.get(key), name, dtype, WARP_SLOTS, size)
+                among(lines.warps(out), stmt.dst.buffer, lines.parts * stmt.dst.size)
+        elif isinstance(stmt, Scan) and stmt.dim is not None:
+            layout = layouts[stmt.dst.buffer.name].squeezed()
+            if (stretches := stretches_of(layout, stmt.dim)).count > 1:
+                among(warps_of(layout.holders), stmt.dst.buffer, stretches.count * stretches.lines)
     return found
 
 

@@ -21,6 +21,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Parallel,
     Program,
     Reduce,
+    Scan,
     Stmt,
     Store,
 )
@@ -85,7 +86,8 @@ class _Inference:
         self._program, self._threads = program, threads
         self._statements = list(walk.walk(body))
         self._loops = [s for s in self._statements if isinstance(s, Parallel)]
-        self._reduces = any(isinstance(stmt, Reduce) for stmt in self._statements)
+        self._reduces = any(isinstance(stmt, (Reduce, Scan)) for stmt in self._statements)
+        self._scans = any(isinstance(stmt, Scan) for stmt in self._statements)
         self._layouts: dict[str, FragmentLayout] = {}
         self._origins: dict[str, Location | None] = {}
 
@@ -105,8 +107,8 @@ class _Inference:
         for key, shape, where in sorted(free, key=lambda item: -math.prod(item[1])):
             self._propagate()
             if key not in self._layouts:
-                layout = coalesced(shape, self._threads, self._vector(key), self._lanes(shape))
-                self._fix(key, layout, where)
+                vector, lanes = self._vector(key), self._lanes(shape)
+                self._fix(key, coalesced(shape, self._threads, vector, lanes, self._scans), where)
         self._propagate()
         for loop in self._loops:
             self._check(loop)

@@ -91,34 +91,37 @@ class _Splitter:
                 b = staged(b, b.extents, b.buffer.dtype)
             steps.append(replace(stmt, a=a, b=b, id=None))
         elif isinstance(stmt, Scan):
-            tile = staged(stmt.src, stmt.src.shape or (1,), stmt.dst.buffer.dtype)
-            if stmt.dim is not None:
-                steps.append(replace(stmt, src=tile, dst=tile, id=None))
-            steps.append(Copy(tile, stmt.dst, engine="sync", where=stmt.where))
+            steps += self._scan_in_registers(stmt)
         elif isinstance(stmt, Reduce):
-            steps += self._in_registers(stmt)
+            steps += self._reduce_in_registers(stmt)
         elif isinstance(stmt, Copy) and self._may_overlap(stmt.src, stmt.dst):
             tile = staged(stmt.src, stmt.src.shape, stmt.src.buffer.dtype)
             steps.append(replace(stmt, src=tile, engine="sync", id=None))
-        yield Group(tuple(steps), id=stmt.id, where=stmt.where) if len(steps) > 1 else stmt
+        if len(steps) > 1:
+            yield Group(tuple(steps), id=stmt.id, where=stmt.where)
+        else:
+            yield replace(steps[0], id=stmt.id) if steps else stmt
 
-    def _in_registers(self, reduce: Reduce) -> Iterator[Stmt]:
-        """A reduction takes fragments, so tiles in memory pass through some."""
+    def _held(self, region: Region, stmt: Stmt) -> Region:
+        """Reductions and scans take fragments, so a tile in memory passes through one."""
+        if (buffer := region.buffer).space == "fragment":
+            return region
+        return self._temporary(buffer.name, region.extents, buffer.dtype, "fragment", stmt).whole()
 
-        def held(region: Region) -> Region:
-            if (buffer := region.buffer).space == "fragment":
-                return region
-            dtype = buffer.dtype
-            return self._temporary(buffer.name, region.extents, dtype, "fragment", reduce).whole()
-
-        def moved(src: Region, dst: Region) -> list[Stmt]:
-            return [] if src is dst else [Copy(src, dst, engine="sync", where=reduce.where)]
-
-        src, dst = held(reduce.src), held(reduce.dst)
-        yield from moved(reduce.src, src)
-        yield from [] if reduce.clear else moved(reduce.dst, dst)
+    def _reduce_in_registers(self, reduce: Reduce) -> Iterator[Stmt]:
+        src, dst = self._held(reduce.src, reduce), self._held(reduce.dst, reduce)
+        yield from _moved(reduce.src, src, reduce)
+        yield from [] if reduce.clear else _moved(reduce.dst, dst, reduce)
         yield replace(reduce, src=src, dst=dst, id=None)
-        yield from moved(dst, reduce.dst)
+        yield from _moved(dst, reduce.dst, reduce)
+
+    def _scan_in_registers(self, scan: Scan) -> Iterator[Stmt]:
+        tile = self._held(scan.dst, scan)
+        if scan.src.buffer is not tile.buffer or scan.dim is None:
+            yield Copy(scan.src, tile, engine="sync", where=scan.where)
+        if scan.dim is not None:
+            yield replace(scan, src=tile, dst=tile, id=None)
+        yield from _moved(tile, scan.dst, scan)
 
     def _may_overlap(self, a: Region, b: Region) -> bool:
         if a.buffer is not b.buffer or a.size == 1 or a.buffer.space == "fragment":
@@ -183,6 +186,10 @@ class _Splitter:
             yield from self.split(condition)
         for operation in operations:
             yield If(branch.condition, (operation,), where=branch.where)
+
+
+def _moved(src: Region, dst: Region, stmt: Stmt) -> list[Stmt]:
+    return [] if src is dst else [Copy(src, dst, engine="sync", where=stmt.where)]
 
 
 def _describe(stmt: Stmt) -> str:

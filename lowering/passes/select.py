@@ -35,13 +35,10 @@ from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_width
 from torch_tilescale.lowering.schedule.shared_memory import staging_name
 from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, tma, vectors
-from torch_tilescale.lowering.select.elementwise import (
-    Scalars,
-    lower_fill,
-    lower_scan,
-)
+from torch_tilescale.lowering.select.elementwise import Scalars, lower_fill
 from torch_tilescale.lowering.select.parallel import lower_parallel
 from torch_tilescale.lowering.select.reduce import lower_reduce
+from torch_tilescale.lowering.select.scan import lower_scan
 from torch_tilescale.lowering.select.site import Needs, Site
 from torch_tilescale.lowering.select.wgmma import lower_gemm
 

@@ -1,20 +1,17 @@
-"""Work that threads do element by element: scalar statements, fills and scans."""
+"""Work that threads do element by element: scalar statements and fills."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.build import assign, do, registers, repeat, when
+from torch_tilescale.lowering.ir.build import assign, do, repeat, when
 from torch_tilescale.lowering.ir.nodes import (
     Assert,
     Body,
     Buffer,
-    Declare,
     Fill,
     For,
-    Scan,
     Stmt,
     Store,
 )
@@ -132,41 +129,3 @@ def lower_fill(site: Site, fill: Fill) -> Body:
         return scalars.statement(Store(region.buffer, tuple(region.element(indices)), fill.value))
 
     return for_each_run(site, layout, 1, store, in_registers=local)
-
-
-def lower_scan(site: Site, scan: Scan) -> Body:
-    """In place on a shared tile: each thread walks whole lines."""
-    assert scan.dim is not None, "a scan of single elements has become a copy"
-    tile, dim, length = scan.dst.buffer, scan.dim, scan.dst.extents[scan.dim]
-    lines = replace(scan.dst, extents=(*tile.extents[:dim], 1, *tile.extents[dim + 1 :]))
-    layout = coalesced(lines.shape or (1,), site.threads, 1)
-    running = registers(
-        f"{tile.name}.running", dtype="float32" if tile.dtype in HALF_FLOATS else tile.dtype
-    )
-    site.needs.buffers[running.name] = running
-    combine = tirx.Add if scan.operator == "sum" else tirx.Max
-
-    def line(_: Expr, indices: list[Expr]) -> Body:
-        def place(position: Expr | int) -> Expr:
-            element = lines.element(indices)
-            element[dim] = scalar.lift(length - 1 - position if scan.reverse else position)
-            return site.offset(tile, element)
-
-        def value(position: Expr | int) -> Expr:
-            return scalar.cast(site.flat(tile).load(place(position)), running.dtype)
-
-        step = scalar.var("position")
-        site.bounds.assume(step, 1, length - 1)
-        advance = (
-            assign(running, combine(running.load(0), value(step))),
-            assign(site.flat(tile), scalar.cast(running.load(0), tile.dtype), place(step)),
-        )
-        return (
-            Declare(running),
-            assign(running, value(0)),
-            For(step, scalar.const(1), scalar.const(length), advance),
-        )
-
-    return when(
-        is_first_copy(site, layout), for_each_run(site, layout, 1, line, in_registers=False)
-    )

@@ -2,15 +2,14 @@
 What is still apart after that meets in shared memory."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from torch_tilescale.lowering.dtypes import working_dtype
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import assign, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Body, Declare, Reduce, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
-from torch_tilescale.lowering.layout.lines import lines_of, warps_of
+from torch_tilescale.lowering.layout.lines import lines_of, row_major, warps_of
 from torch_tilescale.lowering.select.elementwise import for_each_run, is_first_copy
 from torch_tilescale.lowering.select.operators import combine, magnitude, neutral
 from torch_tilescale.lowering.select.site import Site
@@ -21,10 +20,6 @@ _CHAINS = 2
 
 def lower_reduce(site: Site, reduce: Reduce) -> Body:
     return _Reduction(site, reduce).body()
-
-
-def row_major(indices: Sequence[Expr | int], shape: Sequence[int]) -> Expr | int:
-    return sum(index * math.prod(shape[d + 1 :]) for d, index in enumerate(indices))
 
 
 class _Reduction:

@@ -20,11 +20,11 @@ from torch_tilescale.lowering.ir.nodes import (
     Program,
 )
 from torch_tilescale.lowering.ir.scalar import Expr
+from torch_tilescale.lowering.layout.lines import row_major
 from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.exchanges import Exchanges, Ring
 from torch_tilescale.lowering.select.elementwise import for_each_run
 from torch_tilescale.lowering.select.operators import combine
-from torch_tilescale.lowering.select.reduce import row_major
 from torch_tilescale.lowering.select.site import Site
 from torch_tilescale.lowering.sizes import ceildiv
 

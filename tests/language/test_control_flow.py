@@ -1,7 +1,9 @@
+import pytest
 import torch
 from language.harness import assert_equal, integers, run
 
 import torch_tilescale.language as T
+from torch_tilescale.runtime.emulator import EmulatorError
 
 Ints = T.Tensor(16, T.int32)
 
@@ -198,3 +200,16 @@ def test_threads_exchange_through_shared_memory(device):
     run(exchange, device, y)
     rows = [(48 - tx).clamp(min=0), 63 - tx, (63 - tx).cumsum(0), tx * (tx - 1) // 2]
     assert_equal(y, torch.stack(rows))
+
+
+def test_an_assertion_stops_the_kernel_and_gives_its_message():
+    @T.prim_func
+    def check(X: T.Tensor(200, T.int32)):
+        with T.Kernel(1):
+            for i in T.Parallel(200):
+                T.device_assert(X[i] < 200, "too large")
+
+    kernel = run(check, "cpu", torch.arange(200).int())
+    assert kernel._current.build().binary
+    with pytest.raises(EmulatorError, match="an assertion in check failed: too large"):
+        kernel(torch.arange(200).int() + 1)

@@ -1,4 +1,4 @@
-"""Reductions of fragments, and sums of whole tiles into memory."""
+"""Reductions of tiles, and sums of whole tiles into memory."""
 
 import pytest
 import torch
@@ -35,6 +35,70 @@ def test_rows_of_any_shape(device, name, shape, dtype):
     y = x.new_zeros(kept)
     run(reduce, device, x, y)
     assert_equal(y, torchs(x, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dim", "source", "result", "dtype"),
+    [
+        ("min", (100, 37), 0, "fragment", "fragment", "float32"),
+        ("abssum", (3, 50, 16), 1, "shared", "shared", "float64"),
+        ("absmax", (1, 5000), 1, "fragment", "shared", "int32"),
+        ("sum", (64, 64), 0, "shared", "fragment", "bfloat16"),
+        ("min", (2, 3, 200), -1, "shared", "fragment", "int64"),
+    ],
+)
+def test_any_dimension_of_a_fragment_or_a_shared_tile(
+    device, name, shape, dim, source, result, dtype
+):
+    x = integers(*shape, dtype=getattr(torch, dtype)) + (5 if name == "min" else -1)
+    combine = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name[-3:]]
+    kept = tuple(combine(x, dim).shape)
+
+    @T.prim_func
+    def reduce(X: T.Tensor(shape, dtype), Y: T.Tensor(kept, dtype)):
+        with T.Kernel(1):
+            x = getattr(T, f"alloc_{source}")(shape, dtype)
+            y = getattr(T, f"alloc_{result}")(kept, dtype)
+            T.copy(X, x)
+            T.copy(Y, y)
+            getattr(T, f"reduce_{name}")(x, y, dim=dim, clear=False)
+            T.copy(y, Y)
+
+    y = integers(*kept, dtype=x.dtype) + 3
+    lines = torch.cat([x.abs() if "abs" in name else x, y.unsqueeze(dim)], dim)
+    run(reduce, device, x, y)
+    assert_equal(y, combine(lines, dim))
+
+
+def test_a_shared_tile_larger_than_the_registers(device):
+    @T.prim_func
+    def reduce(X: T.Tensor((64, 256)), Y: T.Tensor(256)):
+        with T.Kernel(1, threads=32):
+            x, y = T.alloc_shared((64, 256), T.float32), T.alloc_shared(256, T.float32)
+            T.copy(X, x)
+            x[0, T.get_thread_binding()] = 0
+            T.reduce_sum(x, y, dim=0)
+            T.copy(y, Y)
+
+    x, y = integers(64, 256), torch.zeros(256)
+    kernel = run(reduce, device, x, y)
+    x[0, :32] = 0
+    assert_equal(y, x.sum(0))
+    assert not kernel._current.build().spill_bytes
+
+
+@pytest.mark.parametrize("propagate", [False, True])
+def test_nan_loses_unless_it_propagates(device, propagate):
+    @T.prim_func
+    def reduce(X: T.Tensor((3, 700), T.float16), Y: T.Tensor((2, 3), T.float16)):
+        with T.Kernel(1):
+            T.reduce_max(X, Y[0, :], nan_propagate=propagate)
+            T.reduce_min(X, Y[1, :], nan_propagate=propagate)
+
+    x, y = torch.full((3, 700), -torch.inf).half(), torch.zeros(2, 3).half()
+    x[1, 333] = x[2] = torch.nan
+    run(reduce, device, x, y)
+    assert_equal(y, [[-torch.inf, torch.nan if propagate else -torch.inf, torch.nan]] * 2)
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)

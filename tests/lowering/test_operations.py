@@ -86,9 +86,9 @@ if held.local4[0]:
         X[0] = held.local3[0]  # compute_X2
 if held.local4[0]:
     group():  # scan
-        copy(src=X[0:+32], dst=X.shared2, engine=sync)  # copy_X_shared2
-        scan(src=X.shared2, dst=X.shared2, operator=sum, dim=0)  # scan_X_shared2
-        copy(src=X.shared2, dst=Y[0:+32], engine=sync)  # copy_Y
+        copy(src=X[0:+32], dst=Y.fragment2, engine=sync)  # copy_Y_fragment2
+        scan(src=Y.fragment2, dst=Y.fragment2, operator=sum, dim=0)  # scan_Y_fragment2
+        copy(src=Y.fragment2, dst=Y[0:+32], engine=sync)  # copy_Y
 group(divergent=True):  # compute_X3
     if thread_id < 2:
         X[thread_id + 1] = -1.0
