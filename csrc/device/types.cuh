@@ -40,6 +40,18 @@ TS_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Within 1 unit in the last place. Subnormal operands and results count as 0.
+TS_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2 units in the last place, over the whole range.
+TS_DEVICE float fast_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Within 2^-11 of the result.
 TS_DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

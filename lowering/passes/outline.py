@@ -14,6 +14,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Fill,
     For,
     Gemm,
+    If,
     Parallel,
     Program,
     Reduce,
@@ -91,7 +92,10 @@ class _Outliner:
     def _node(self, rest: Body) -> Node:
         operation = rest[0]
         guards, stmt = walk.unguard(operation)
-        own = guards + walk.expressions(stmt)
+        loads = _loads(stmt)
+        own = guards + [
+            e for s in (walk.walk([stmt]) if loads else [stmt]) for e in walk.expressions(s)
+        ]
         written = [self._program.buffers[name] for name in sorted(walk.writes([stmt]))]
         node = Node(
             str(stmt.id),
@@ -112,8 +116,8 @@ class _Outliner:
             per_thread=self._is_per_thread(operation) or self._has_written_layout(operation),
             work=Work() if _is_edge_work(guards, rest) else _work(stmt, self._program),
         )
-        if isinstance(stmt, Copy) and node.is_load:
-            return self._load(node, stmt)
+        if loads:
+            return self._load(node, loads[0])
         if isinstance(stmt, (For, While)):
             node = replace(node, body=self.nodes(stmt.body))
         return self._loop(node, stmt) if isinstance(stmt, For) else node
@@ -184,13 +188,26 @@ def _demands_pipeline(stmt: Stmt) -> bool:
     return isinstance(stmt, Copy) and stmt.prefer == "tma" and stmt.src.buffer.space == "global"
 
 
+def _loads(stmt: Stmt) -> list[Copy]:
+    """An asynchronous load, or the arms of an if/else that chooses which tensor fills a tile."""
+    if isinstance(stmt, Copy):
+        return [stmt] * (stmt.src.buffer.space == "global" and stmt.engine != "sync")
+    if not (isinstance(stmt, If) and len(stmt.body) == len(stmt.otherwise) == 1):
+        return []
+    first, second = _loads(stmt.body[0]), _loads(stmt.otherwise[0])
+    arms = first + second
+    alike = len({(copy.engine, copy.dst.buffer.name) for copy in arms}) == 1
+    whole = all(copy.dst.extents == copy.dst.buffer.extents for copy in arms)
+    return arms if first and second and alike and whole else []
+
+
 def _kind(stmt: Stmt) -> Kind:
     if isinstance(stmt, (For, While)):
         return "loop" if isinstance(stmt, For) else "while"
     if isinstance(stmt, Gemm):
         return "gemm"
-    if isinstance(stmt, Copy) and stmt.src.buffer.space == "global" and stmt.engine != "sync":
-        return "tma_load" if stmt.engine == "tma" else "cp_async_load"
+    if loads := _loads(stmt):
+        return "tma_load" if loads[0].engine == "tma" else "cp_async_load"
     tiles = (s for s in walk.walk([stmt]) if isinstance(s, TILE_OPERATIONS))
     local = (isinstance(s, (Copy, Fill)) and s.dst.buffer.space == "local" for s in tiles)
     return "scalar" if all(local) else "tile"
@@ -215,11 +232,13 @@ def _is_function(node: Expr) -> bool:
 
 
 def _instructions(expr: Expr) -> int:
-    """Only float arithmetic and conversions count: unrolling folds the indexing away."""
+    """Only float arithmetic and conversions count: unrolling folds the indexing away. What an
+    expression repeats is computed once."""
+    distinct = {scalar.tvm_ffi.structural_hash(node): node for node in scalar.nodes(expr)}
     free = (tirx.Var, tirx.IntImm, tirx.FloatImm, scalar.Load)
     return sum(
         _FUNCTION_INSTRUCTIONS if _is_function(node) else 1
-        for node in scalar.nodes(expr)
+        for node in distinct.values()
         if not isinstance(node, free) and "float" in scalar.dtype_of(node)
     )
 
@@ -239,6 +258,9 @@ def _work(stmt: Stmt, program: Program) -> Work:
             [*source, _traffic(stmt.dst.buffer, count, writes=True), Work(instructions=count)]
         )
     parts = [_work(child, program) for child in walk.children(stmt)]
+    if isinstance(stmt, If) and stmt.otherwise:  # Only one arm runs.
+        arms = (_total(arm) for arm in (parts[: len(stmt.body)], parts[len(stmt.body) :]))
+        parts = [Work(*map(max, *map(astuple, arms)))]
     for expr in walk.expressions(stmt):
         parts.append(Work(instructions=_instructions(expr)))
         parts += [_traffic(program.buffers[x.source.name], 1, False) for x in scalar.loads(expr)]

@@ -25,6 +25,7 @@ PRODUCER, CONSUMER, WORKER = "producer", "consumer", "worker"
 
 # A thread that only issues TMA needs few registers; one that computes addresses needs more.
 _TMA_REGISTERS, _LEAN_REGISTERS, _CP_ASYNC_REGISTERS = 32, 24, 56
+_TRAILING_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,21 @@ class Draft:
         is_root = feed.scope.id == WSScope.ROOT
         if is_root and not grid.persistent:
             return 1
+        if self._trails(feed):
+            return self.teams
         if not self.feeds.is_innermost(feed.scope):
             depth = min(depth, self.teams + self.looks_ahead)
         return min(depth, feed.scope.stages or depth)
+
+    def _trails(self, feed: Feed) -> bool:
+        """Whether it brings large tiles that are needed only after the root's loops. Those loops
+        hide its latency, so a spare slot would only take space from their rings."""
+        if not self.specialized or feed.scope.id != WSScope.ROOT:
+            return False
+        order = [node.id for node in feed.scope.body]
+        loops = [order.index(scope.id) for scope in self.feeds.scopes if scope.id in order]
+        large = sum(load.work.load_bytes for load in feed.loads) > _TRAILING_BYTES
+        return large and bool(loops) and max(loops) < order.index(feed.users[0].id)
 
     def _roles(self, machine: Machine) -> tuple[list[WSRole], int]:
         first = WARPGROUP_WARPS * self.specialized
@@ -134,6 +147,8 @@ class Draft:
         early = [
             feed for feed in feeds if all(inputs.isdisjoint(load.reads) for load in feed.loads)
         ]
+        if self.teams == 1:  # Its one slot is not free until the last tile's work is done.
+            early = [feed for feed in early if not self._trails(feed)]
         entries = [entry for feed in early for entry in self._load(feed)]
         for node in scope.body:
             entries += [WSOpRef(node.id)] * (node.id in entered)
