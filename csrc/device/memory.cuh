@@ -42,6 +42,20 @@ template <> TS_DEVICE void load_vector<16>(void* dst, const void* src, bool want
   *static_cast<uint4*>(dst) = words;
 }
 
+// Two neighbouring 16-bit registers as floats. It is volatile so that the compiler repeats it, and
+// does not keep twice the registers alive from an earlier use.
+TS_DEVICE void widen_pair(float* dst, const nv_bfloat16* pair) {
+  asm volatile("shl.b32 %0, %2, 16; and.b32 %1, %2, 0xffff0000;"
+               : "=f"(dst[0]), "=f"(dst[1])
+               : "r"(*reinterpret_cast<const uint*>(pair)));
+}
+
+TS_DEVICE void widen_pair(float* dst, const half* pair) {
+  asm volatile("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+               : "=f"(dst[0]), "=f"(dst[1])
+               : "r"(*reinterpret_cast<const uint*>(pair)));
+}
+
 // Copies 16 aligned bytes from global to shared memory: the first `valid_bytes`, then zeros.
 TS_DEVICE void cp_async(void* dst, const void* src, int valid_bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(dst)), "l"(src), "r"(valid_bytes)

@@ -22,6 +22,8 @@ template <int Bytes> void load_vector(void* dst, const void* src, bool wanted) {
   host::copy_vector(dst, wanted ? src : zeros, Bytes);
 }
 
+template <typename T> void widen_pair(float* dst, const T* pair) { dst[0] = float(pair[0]), dst[1] = float(pair[1]); }
+
 TS_EXPORT void cp_async(void* dst, const void* src, int valid_bytes);
 TS_EXPORT void cp_async_arrive(uint64_t* barrier);
 TS_EXPORT void cp_async_wait_all();

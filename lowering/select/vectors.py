@@ -198,6 +198,11 @@ def _convert(dst: _Registers, src: _Registers, width: int) -> Body:
             ),
         )
 
+    def widened(i: Expr) -> Body:
+        return (do("widen_pair", to.address(to_start + 2 * i), source.address(start + 2 * i)),)
+
+    if source.dtype in HALF_FLOATS and to.dtype == "float32" and width % 4 == 0:
+        return repeat(width // 2, widened)
     if to.dtype in HALF_FLOATS and to.dtype != source.dtype and width % 2 == 0:
         return repeat(width // 2, pair)
     return repeat(width, lambda i: [assign(to, value(i, to.dtype), to_start + i)])
