@@ -16,6 +16,7 @@ GROUPS = {
     "attention": "Attention against cuDNN",
     "masks": "Attention with a causal mask as a tensor, against our own is_causal",
     "overlap": "Attention's forward program as chosen, against simpler schedules",
+    "rows": "Row ops against a device copy, and through torch.compile against Inductor",
     "choice": "GEMM: the first choice against the best measured candidate",
     "programs": "Users' tile programs: the chosen schedule against the others",
     "unaligned": "A GEMM of odd width against Inductor",

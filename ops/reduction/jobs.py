@@ -64,7 +64,7 @@ def arrange(job: Job, layouts: Mapping[str, Layout]) -> tuple[Variant, dict[str,
         aligned = name not in per_row and _is_aligned(layout)
         kinds.append((name, Kind(layout.dtype, packed, aligned)))
     folded[RULER] = Layout("float32", (width // chosen.unit, 0), (0, 1))
-    return Variant(job.program, job.options, chosen, tuple(kinds)), folded
+    return Variant(job.program, job.options, chosen, wide[0].shape[0] != 1, tuple(kinds)), folded
 
 
 def _is_packed(layout: Layout) -> bool:

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch_tilescale._torch_private import example_size
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
+from torch_tilescale.lowering.schedule.model import WSGrid
 from torch_tilescale.ops.reduction.jobs import Job, arrange
 from torch_tilescale.ops.reduction.variant import Variant
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS, Executable, Launch, dtype_name, layout_of
-from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.family import Family, Member
 from torch_tilescale.runtime.scalars import to_bits
 
 if TYPE_CHECKING:
@@ -44,7 +45,11 @@ class _Kernel:
         # Blocks overlap each other's waits, and a producer's warps would only take their places.
         self.family = Family(key, {"": trace}, specialize=False)
         self.sizes = _TYPICAL | {"runs": variant.tiling.columns // variant.tiling.unit}
-        self.member = self.family.best(self.sizes)
+        self.sizes |= {f"{name}_stride{dim}": 0 for name, _ in variant.tensors for dim in (0, 1)}
+        best = self.family.rank(self.sizes)[0].candidate
+        # Blocks in the order of the addresses keep DRAM's pages open; panels would reuse nothing.
+        in_order = replace(best, schedule=replace(best.schedule, grid=WSGrid()))
+        self.member = Member("", in_order)
         self.executable: Executable = self.family.executable_of(self.member)
 
 
@@ -65,9 +70,8 @@ def run(job: Job) -> None:
     addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     facts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors.values()]
     key = (*job[:3], *tensors, *facts, *(address % ALIGNMENT for address in addresses.values()))
-    try:
-        plan = _plans[key]
-    except KeyError:
+    plan = _plans.get(key)
+    if plan is None:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
         plan = _plans[key] = _plan(job, tensors)

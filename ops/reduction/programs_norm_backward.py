@@ -10,7 +10,7 @@ from torch_tilescale.ops.reduction.variant import Variant
 
 class _Gradient:
     """One tile of a backward pass. A row's `slope` and `level` are its sums of
-    `weight * grad * normalized` and of `weight * grad`."""
+    `weighted * normalized` and of `weighted`, which is `weight * grad`."""
 
     def __init__(self, sizes: Sizes, centered: bool) -> None:
         self._sizes, self._centered = sizes, centered
@@ -19,45 +19,51 @@ class _Gradient:
     @T.macro
     def _allocate(self) -> None:
         s = self._sizes
-        xs, dys, terms = s.tile(s.kinds["x"].dtype), s.tile(s.kinds["grad"].dtype), s.tile()
-        mean, spread, slope, level = s.row_values(4)
-        self.next_mean, self.next_spread = s.row_values(2)
+        xs, grads = s.tile(s.kinds["x"].dtype), s.tile(s.kinds["grad"].dtype)
+        normalized, weighted, terms = s.tile(), s.tile(), s.tile()
+        loaded_mean, loaded_spread, spread, slope, level = s.row_values(5)
         gains = s.column_values("weight")
-        s.spread(terms)
-        self.xs, self.dys, self.terms, self.gains = xs, dys, terms, gains
-        self.mean, self.spread, self.slope, self.level = mean, spread, slope, level
-
-    def normalized(self, i: Any, j: Any) -> Any:
-        return (self.xs[i, j] - self.mean[i] if self._centered else self.xs[i, j]) * self.spread[i]
-
-    def weighted(self, i: Any, j: Any) -> Any:
-        return T.float32(self.dys[i, j]) * (self.gains[j] if self._sizes.has("weight") else 1)
+        s.spread(normalized)
+        self._loaded = xs, grads, loaded_mean, loaded_spread
+        self.normalized, self.weighted, self.terms, self.gains = normalized, weighted, terms, gains
+        self.spread, self.slope, self.level = spread, slope, level
 
     @T.macro
-    def fetch(self, block: Block, statistics: Any) -> None:
-        """Loads the statistics for the next `start`, so that other work can hide the wait."""
+    def load(self, block: Block, left: Any, x: Any, grad: Any, statistics: Any) -> None:
+        """Nothing waits for these until `normalize`."""
+        xs, grads, mean, spread = self._loaded
+        block.load(x, left, xs)
+        block.load(grad, left, grads)
         for i in T.Parallel(block.shape[0]):
-            self.next_mean[i] = statistics[block.group, block.top + i, 0]
-            self.next_spread[i] = statistics[block.group, block.top + i, 1]
+            mean[i] = statistics[block.group, block.top + i, 0]
+            spread[i] = statistics[block.group, block.top + i, 1]
 
     @T.macro
-    def start(self) -> None:
-        T.copy(self.next_mean, self.mean)
-        T.copy(self.next_spread, self.spread)
-        T.clear(self.slope)
-        T.clear(self.level)
+    def normalize(self) -> None:
+        """Leaves the plain gradient in `weighted`, until `weigh`."""
+        xs, grads, mean, spread = self._loaded
+        T.copy(xs, self.normalized)
+        T.copy(grads, self.weighted)
+        T.copy(spread, self.spread)
+        for i, j in T.Parallel(*xs.shape):
+            value = self.normalized[i, j]
+            self.normalized[i, j] = (value - mean[i] if self._centered else value) * spread[i]
 
     @T.macro
-    def add_to_sums(self, block: Block) -> None:
-        for i, j in T.Parallel(*block.shape):
-            self.terms[i, j] = self.weighted(i, j) * self.normalized(i, j)
-        T.reduce_sum(self.terms, self.slope, dim=1, clear=False)
+    def weigh(self) -> None:
+        if self._sizes.has("weight"):
+            for i, j in T.Parallel(*self.weighted.shape):
+                self.weighted[i, j] *= self.gains[j]
+
+    @T.macro
+    def add_up(self, clear: bool) -> None:
+        for i, j in T.Parallel(*self.terms.shape):
+            self.terms[i, j] = self.weighted[i, j] * self.normalized[i, j]
+        T.reduce_sum(self.terms, self.slope, dim=1, clear=clear)
         if self._centered:
-            for i, j in T.Parallel(*block.shape):
-                self.terms[i, j] = self.weighted(i, j)
-            T.reduce_sum(self.terms, self.level, dim=1, clear=False)
+            T.reduce_sum(self.weighted, self.level, dim=1, clear=clear)
 
-    def finish_sums(self) -> None:
+    def add_up_cluster(self) -> None:
         T.cluster_reduce([self.slope, self.level] if self._centered else self.slope, "sum")
 
 
@@ -76,15 +82,16 @@ def row_sums_program(variant: Variant, centered: bool) -> Program:
     ) -> None:
         with s.kernel() as (number, group):
             block, tile = Block(s, number, group), _Gradient(s, centered)
-            tile.fetch(block, statistics)
-            tile.start()
+            T.clear(tile.slope)
+            T.clear(tile.level)
             for step in range(block.steps):
-                block.load(x, block.left(step), tile.xs)
-                block.load(grad, block.left(step), tile.dys)
+                tile.load(block, block.left(step), x, grad, statistics)
                 if s.has("weight"):
                     T.copy(weight[block.left(step)], tile.gains)
-                tile.add_to_sums(block)
-            tile.finish_sums()
+                tile.normalize()
+                tile.weigh()
+                tile.add_up(clear=False)
+            tile.add_up_cluster()
             for i in T.Parallel(block.shape[0]):
                 if block.rank == 0:
                     sums[group, block.top + i, 0] = tile.slope[i]
@@ -93,29 +100,18 @@ def row_sums_program(variant: Variant, centered: bool) -> Program:
     return norm_row_sums
 
 
-@T.macro
-def _load(block: Block, tensor: Any, left: Any, tile: Any, ahead: bool) -> None:
-    """With `ahead`, by way of a shared tile, which the loop's pipeline fills early."""
-    if ahead:
-        landing = T.alloc_shared(block.shape, tensor.dtype)
-        block.load(tensor, left, landing)
-        T.copy(landing, tile)
-    else:
-        block.load(tensor, left, tile)
-
-
 def gradients_program(variant: Variant, centered: bool) -> Program:
     """A block keeps its columns, and takes every `shares`-th tile of rows. It leaves its share of
     the weight's and the bias's gradients for `column_sums_program`."""
     s, tiling = Sizes(variant), variant.tiling
-    shares, shared_out = T.dynamic("shares"), s.has("weight_shares") or s.has("bias_shares")
-    inputs = [s.kinds[name] for name in ("x", "grad", "grad_summed") if s.has(name)]
-    whole_runs = all(kind.aligned for kind in inputs) and tiling.vector > 1
-    stages = tiling.stages if shared_out and whole_runs else 0
     tiles = T.ceildiv(s.rows, tiling.rows)
+    walks = s.has("weight_shares") or s.has("bias_shares")
+    shares = T.dynamic("shares") if walks else tiles * s.groups
+    ahead = walks and tiling.ahead
 
     def block_of(number: Any) -> Block:
-        return Block(s, number % tiles * tiling.cluster, number // tiles)
+        group, number = (number // tiles, number % tiles) if variant.grouped else (0, number)
+        return Block(s, number * tiling.cluster, group)
 
     @T.prim_func
     def norm_backward(
@@ -131,10 +127,9 @@ def gradients_program(variant: Variant, centered: bool) -> Program:
         bias_shares: s.tensor("bias_shares", shares, s.width),
     ) -> None:
         strips = T.ceildiv(s.width, tiling.columns) if s.has("sums") else 1
-        with s.kernel(strips, shares if shared_out else tiles * s.groups) as (strip, share):
+        with s.kernel(strips, shares) as (strip, share):
             tile, left = _Gradient(s, centered), strip * tiling.columns
-            carried = s.tile(grad_summed.dtype)
-            weight_sums, bias_sums = s.tile(), s.tile()
+            carried, weight_sums, bias_sums = s.tile(grad_summed.dtype), s.tile(), s.tile()
             line = T.alloc_fragment(tiling.columns, T.float32)
             inverse_width = 1 / s.width
 
@@ -144,32 +139,35 @@ def gradients_program(variant: Variant, centered: bool) -> Program:
                 T.clear(weight_sums)
             if s.has("bias_shares"):
                 T.clear(bias_sums)
-            step = shares if shared_out else 1
-            turns = T.ceildiv(tiles * s.groups - share, step) if shared_out else 1
-            tile.fetch(block_of(share), statistics)
-            for turn in T.Pipelined(turns, num_stages=stages):
-                block = block_of(turn * step + share)
-                tile.start()
-                if shared_out:
-                    tile.fetch(block_of((turn + 1) * step + share), statistics)
-                _load(block, x, left, tile.xs, stages > 0)
-                _load(block, grad, left, tile.dys, stages > 0)
+            if ahead:
+                tile.load(block_of(share), left, x, grad, statistics)
+            turns = T.ceildiv(tiles * s.groups - share, shares) if walks else 1
+            for turn in range(turns):
+                block = block_of(turn * shares + share)
+                if not ahead:
+                    tile.load(block, left, x, grad, statistics)
                 if s.has("grad_summed"):
-                    _load(block, grad_summed, left, carried, stages > 0)
+                    block.load(grad_summed, left, carried)
+                tile.normalize()
+                if ahead:
+                    tile.load(block_of((turn + 1) * shares + share), left, x, grad, statistics)
+                if walks:
+                    for i, j in T.Parallel(*block.shape):
+                        if s.has("weight_shares"):
+                            weight_sums[i, j] += tile.weighted[i, j] * tile.normalized[i, j]
+                        if s.has("bias_shares"):
+                            bias_sums[i, j] += tile.weighted[i, j]
+                tile.weigh()
                 if s.has("sums"):
                     for i in T.Parallel(tiling.rows):
                         tile.slope[i] = sums[block.group, block.top + i, 0]
                         tile.level[i] = sums[block.group, block.top + i, 1]
                 else:
-                    tile.add_to_sums(block)
-                    tile.finish_sums()
+                    tile.add_up(clear=True)
+                    tile.add_up_cluster()
                 for i, j in T.Parallel(*block.shape):
-                    normalized = tile.normalized(i, j)
-                    if s.has("weight_shares"):
-                        weight_sums[i, j] += tile.dys[i, j] * normalized
-                    if s.has("bias_shares"):
-                        bias_sums[i, j] += tile.dys[i, j]
-                    value = tile.weighted(i, j) - normalized * (tile.slope[i] * inverse_width)
+                    along = tile.normalized[i, j] * (tile.slope[i] * inverse_width)
+                    value = tile.weighted[i, j] - along
                     value = value - tile.level[i] * inverse_width if centered else value
                     value = value * tile.spread[i]
                     tile.terms[i, j] = value + carried[i, j] if s.has("grad_summed") else value

@@ -23,7 +23,8 @@ class Sizes:
 
     def __init__(self, variant: Variant) -> None:
         self.tiling, self.kinds = variant.tiling, dict(variant.tensors)
-        self.groups, self.rows, runs = T.dynamic("groups, rows, runs")
+        self.rows, runs = T.dynamic("rows, runs")
+        self.groups = T.dynamic("groups") if variant.grouped else 1
         self.width = runs * self.tiling.unit if self.tiling.unit > 1 else runs
         self.ruler = T.Tensor((runs, 0))
 
@@ -78,6 +79,7 @@ class Block:
     def __init__(self, sizes: Sizes, number: Any, group: Any, x: Any = None, offset: Any = 0):
         tiling = sizes.tiling
         self.sizes, self.shape = sizes, (tiling.rows, tiling.columns)
+        group = 0 if isinstance(sizes.groups, int) else group
         self.group, self.top = group, number // tiling.cluster * tiling.rows
         self.rank, self.shift = number % tiling.cluster, 0
         if tiling.shifted:

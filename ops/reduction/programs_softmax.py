@@ -60,31 +60,36 @@ def backward_program(variant: Variant, log: bool) -> Program:
     ) -> None:
         with s.kernel() as (number, group):
             block = Block(s, number, group, dx)
-            y, dy, terms = s.tile(out.dtype), s.tile(grad.dtype), s.tile()
+            narrow_y, narrow_dy = s.tile(out.dtype), s.tile(grad.dtype)
+            y, dy = s.tile(), s.tile()
             (total,) = s.row_values(1)
-            s.spread(terms)
+            s.spread(y)
 
             T.clear(total)
             for step in range(block.steps):
-                block.load(grad, block.left(step), dy)
+                block.load(grad, block.left(step), narrow_dy)
                 if not (log and streams):
-                    block.load(out, block.left(step), y)
-                for i, j in T.Parallel(*block.shape):
-                    terms[i, j] = T.float32(dy[i, j]) * (1 if log else y[i, j])
-                T.reduce_sum(terms, total, dim=1, clear=False)
+                    block.load(out, block.left(step), narrow_y)
+                T.copy(narrow_dy, dy)
+                if not log:
+                    T.copy(narrow_y, y)
+                    for i, j in T.Parallel(*block.shape):
+                        dy[i, j] *= y[i, j]
+                T.reduce_sum(dy, total, dim=1, clear=False)
             T.cluster_reduce(total, "sum")
 
             for step in range(block.steps):
                 left = block.left_going_back(step)
                 if streams:
-                    block.load(grad, left, dy)
-                    block.load(out, left, y)
+                    block.load(grad, left, narrow_dy)
+                    block.load(out, left, narrow_y)
+                T.copy(narrow_dy, dy)
+                T.copy(narrow_y, y)
                 for i, j in T.Parallel(*block.shape):
                     if log:
-                        chance = T.exp2(T.float32(y[i, j]) * LOG2_E)
-                        terms[i, j] = (dy[i, j] - chance * total[i]) * scale
+                        y[i, j] = (dy[i, j] - T.exp2(y[i, j] * LOG2_E) * total[i]) * scale
                     else:
-                        terms[i, j] = (dy[i, j] - total[i]) * y[i, j] * scale
-                block.store(terms, dx, left)
+                        y[i, j] = (dy[i, j] - total[i]) * y[i, j] * scale
+                block.store(y, dx, left)
 
     return softmax_backward

@@ -39,7 +39,7 @@ class Tiling:
     shifted: bool = False
     across: bool = False
     resident: int = 1  # Blocks on one multiprocessor, which limits each thread's registers.
-    stages: int = 0  # How many tiles are loaded ahead, in a program that walks down the rows.
+    ahead: bool = False  # Whether a program that walks down the rows loads the next ones early.
 
     @property
     def unit(self) -> int:
@@ -91,7 +91,7 @@ _APPETITES = {
     "loss.backward": _Appetite(32, 32, floats=1, most_lanes=128, most_blocks=1),
     "norm.forward": _Appetite(32, 64, floats=1, copies=0.5),
     "norm_backward.row_sums": _Appetite(16, 16, floats=0, copies=3, steps=4),
-    "norm_backward.gradients": _Appetite(16, 16, floats=4, copies=2, most_lanes=512),
+    "norm_backward.gradients": _Appetite(16, 16, floats=5, copies=2),
 }
 
 
@@ -104,7 +104,7 @@ def choose(program: str, access: Access, width: int) -> Tiling:
         return Tiling(256, 256 // lanes, lanes, parts=8, vector=1, across=True, resident=4)
     tiling = _spread(_APPETITES[program], access, width)
     if program == "norm_backward.gradients":
-        return replace(tiling, cluster=1 if tiling.streams else tiling.cluster, stages=3)
+        return replace(tiling, cluster=1 if tiling.streams else tiling.cluster, ahead=True)
     return tiling
 
 

@@ -26,4 +26,5 @@ class Variant:
     program: str
     options: tuple[object, ...]
     tiling: Tiling
+    grouped: bool  # Whether the rows need two strides.
     tensors: tuple[tuple[str, Kind], ...]
