@@ -1,6 +1,7 @@
 """What an expression is made of. Equal terms are one object, so sharing costs nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ Number = bool | int | float
 INPUT, NUMBER, INDEX = LEAVES = ("input", "number", "index")
 CONSTANT = "constant"
 COMPARISONS = ("eq", "ne", "lt", "le")
+FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf")
 
 
 def _is_integer(dtype: str) -> bool:
@@ -27,6 +29,8 @@ _UNIFORM: dict[str, tuple[int, Callable[[str], bool]]] = {
     **dict.fromkeys(("and", "or", "xor"), (2, lambda dtype: not is_float(dtype))),
     "not": (1, lambda dtype: not is_float(dtype)),
     **dict.fromkeys(("floordiv", "mod"), (2, _is_integer)),
+    "div": (2, is_float),
+    **dict.fromkeys(FUNCTIONS, (1, lambda dtype: dtype == "float32")),
 }
 
 
@@ -56,6 +60,7 @@ def constant(dtype: str, value: Number) -> Term:
     if dtype not in BYTES or not (is_float(dtype) or fits(dtype, value)):
         raise malformed(f"{value} is not a value of {dtype}")
     value = float(value) if is_float(dtype) else bool(value) if dtype == "bool" else int(value)
+    value = math.nan if math.isnan(value) else value  # A NaN equals only the same object.
     return _interned(CONSTANT, dtype, (), value, repr(value))
 
 

@@ -67,11 +67,11 @@ def contiguous(dtype: str, shape: tuple[int, ...]) -> Layout:
 
 def arrange(a: Layout, b: Layout, out: Layout, bias: Layout | None) -> Arrangement:
     """The operands have been checked, and `out` is not empty."""
-    a, transpose_a, pad_a = _readable(a)
-    b, transpose_b, pad_b = _readable(b)
+    a, transpose_a, pad_a = readable(a)
+    b, transpose_b, pad_b = readable(b)
     dtype, rank, (m, n), k = a.dtype, len(out.shape), out.shape[-2:], a.shape[-1]
-    of_a, of_b, of_c = (_broadcast_strides(x, rank) for x in (a, b, out))
-    of_bias = _broadcast_strides(bias, rank) if bias else (0,) * rank
+    of_a, of_b, of_c = (broadcast_strides(x, rank) for x in (a, b, out))
+    of_bias = broadcast_strides(bias, rank) if bias else (0,) * rank
 
     axes = _merge([_Axis(*row) for row in zip(out.shape, of_a, of_b, of_c, of_bias, strict=True)])
     rows = _Axis(m, of_a[-2], 0, of_c[-2], of_bias[-2])
@@ -101,22 +101,23 @@ def arrange(a: Layout, b: Layout, out: Layout, bias: Layout | None) -> Arrangeme
     return Arrangement(problem, tuple(layouts), _offsets(looped, width, len(layouts)), pad_a, pad_b)
 
 
-def _readable(operand: Layout) -> tuple[Layout, bool, Padding | None]:
-    """The layout that the kernel reads, whether it is transposed, and any copy that makes it."""
+def readable(operand: Layout, transpose: bool | None = None) -> tuple[Layout, bool, Padding | None]:
+    """The layout that the kernel reads, whether it is transposed, and any copy that makes it.
+    A kernel that reads several operands alike gives `transpose`."""
     pairs = zip(operand.shape[:-2], operand.strides, strict=False)
     batch = tuple(size if stride else 1 for size, stride in pairs)
     source = operand._replace(shape=(*batch, *operand.shape[-2:]))
-    if source.suits_tma:
+    if source.suits_tma and not transpose:
         return source, False, None
-    if _transposed(source).suits_tma:
+    if transposed(source).suits_tma and transpose is not False:
         return source, True, None
-    # Keeping the order of the source makes the copy a coalesced one.
-    transpose = source.strides[-2] == 1 and source.strides[-1] != 1
-    buffer = _transposed(_padded(_transposed(source))) if transpose else _padded(source)
+    if transpose is None:  # Keeping the order of the source makes the copy a coalesced one.
+        transpose = source.strides[-2] == 1 and source.strides[-1] != 1
+    buffer = transposed(padded(transposed(source))) if transpose else padded(source)
     return buffer, transpose, Padding(source, buffer)
 
 
-def _padded(source: Layout) -> Layout:
+def padded(source: Layout) -> Layout:
     # Rows that start on a cache line load faster, which is worth the memory once rows are long.
     width = BYTES[source.dtype]
     long_rows = source.shape[-1] * width >= 8 * _CACHE_LINE_BYTES
@@ -131,12 +132,12 @@ def _packed_strides(shape: tuple[int, ...], multiple: int) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _transposed(layout: Layout) -> Layout:
+def transposed(layout: Layout) -> Layout:
     shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (layout.shape, layout.strides))
     return layout._replace(shape=shape, strides=strides)
 
 
-def _broadcast_strides(layout: Layout, rank: int) -> tuple[int, ...]:
+def broadcast_strides(layout: Layout, rank: int) -> tuple[int, ...]:
     own = (stride if layout.stride_matters(d) else 0 for d, stride in enumerate(layout.strides))
     return (*(0,) * (rank - len(layout.shape)), *own)
 
@@ -170,7 +171,7 @@ def _operand(
     transpose: bool,
 ) -> Layout:
     layout = Layout(dtype, (batch if batch_stride else 1, *shape), (batch_stride, *strides))
-    return _transposed(layout) if transpose else layout
+    return transposed(layout) if transpose else layout
 
 
 def _offsets(looped: list[_Axis], width: int, tensors: int) -> tuple[tuple[int, ...], ...]:

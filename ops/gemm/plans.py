@@ -4,7 +4,7 @@
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -14,16 +14,17 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.ops.gemm import kernels
 from torch_tilescale.ops.gemm.arrangement import Arrangement, Padding, arrange, contiguous
+from torch_tilescale.ops.gemm.problem import Problem
 from torch_tilescale.ops.gemm.shapes import check_out, output_shape
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.executable import Executable, Launch, dtype_name, layout_of
+from torch_tilescale.runtime.executable import Launch, dtype_name, layout_of
 
 MAX_PLANS = 4096
 
-_Padder: TypeAlias = Callable[[Tensor], Tensor] | None
+Padder: TypeAlias = Callable[[Tensor], Tensor] | None
 # What allocates the output, launches, pads a and pads b. A named tuple would unpack more slowly.
-_Plan: TypeAlias = tuple[Callable[[], Tensor], Launch, _Padder, _Padder]
+_Plan: TypeAlias = tuple[Callable[[], Tensor], Launch, Padder, Padder]
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
 
@@ -31,6 +32,15 @@ _plans: dict[tuple[Any, ...], _Plan] = {}
 def clear_plans() -> None:
     """Forget which kernel each shape runs, so that the next call chooses again."""
     _plans.clear()
+
+
+def remember(key: tuple[Any, ...], plan: Any) -> None:
+    if len(_plans) >= MAX_PLANS:
+        clear_plans()
+    _plans[key] = plan
+
+
+recall: Callable[[tuple[Any, ...]], Any] = _plans.get
 
 
 def gemm(
@@ -74,28 +84,31 @@ def describe(
 
     Symbolic sizes count as the values that they were traced with.
     """
-    shape = tuple(map(_example, _checked_shape(a, b, bias, out)))
-    arrangement = _arrange(_example_layout, shape, a, b, bias, out)
-    return None if arrangement is None else kernels.describe(arrangement.problem)
+    problem = problem_of(a, b, bias, out)
+    return None if problem is None else kernels.describe(problem)
+
+
+def problem_of(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Problem | None:
+    shape = tuple(map(example, _checked_shape(a, b, bias, out)))
+    arrangement = _arrange(example_layout, shape, a, b, bias, out)
+    return None if arrangement is None else arrangement.problem
 
 
 def _add_plan(
     key: tuple[Any, ...], a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, timed: int
 ) -> _Plan:
     shape = _checked_shape(a, b, bias, out)
-    allocate = _allocator(contiguous(dtype_name(a.dtype), shape), a)
+    allocate = allocator_for(contiguous(dtype_name(a.dtype), shape), a)
     arrangement = _arrange(layout_of, shape, a, b, bias, out)
     if arrangement is None:
         plan: _Plan = (allocate, lambda addresses: None, None, None)
     else:
-        executable = _select(arrangement, a.device, timed)
-        names = (param.name for param in executable.spec.params)
-        launch = executable.prepare(a.device, dict(zip(names, arrangement.layouts, strict=True)))
-        pad_a, pad_b = _padder(arrangement.pad_a, a), _padder(arrangement.pad_b, b)
+        launch = prepare(arrangement.problem, arrangement.layouts, a.device, timed)
+        pad_a, pad_b = padder(arrangement.pad_a, a), padder(arrangement.pad_b, b)
         plan = (allocate, _repeated(launch, arrangement.offsets), pad_a, pad_b)
-    if len(_plans) >= MAX_PLANS:
-        clear_plans()
-    _plans[key] = plan
+    remember(key, plan)
     return plan
 
 
@@ -122,20 +135,26 @@ def _arrange(
     return arrange(layout(a), layout(b), c, None if bias is None else layout(bias))
 
 
-def _select(arrangement: Arrangement, device: torch.device, timed: int) -> Executable:
+def prepare(
+    problem: Problem, layouts: Sequence[Layout], device: torch.device, timed: int
+) -> Launch:
     if timed:
-        return kernels.select_by_timing(arrangement.problem, arrangement.layouts, device, timed)
-    return kernels.select(arrangement.problem)
+        executable = kernels.select_by_timing(problem, layouts, device, timed)
+    else:
+        executable = kernels.select(problem)
+    names = (param.name for param in executable.spec.params)
+    return executable.prepare(device, dict(zip(names, layouts, strict=True)))
 
 
-def _allocator(layout: Layout, like: Tensor) -> Callable[[], Tensor]:
-    return _torch_private.allocator(layout.shape, layout.strides, like.dtype, like.device)
+def allocator_for(layout: Layout, like: Tensor) -> Callable[[], Tensor]:
+    dtype = getattr(torch, layout.dtype)
+    return _torch_private.allocator(layout.shape, layout.strides, dtype, like.device)
 
 
-def _padder(padding: Padding | None, like: Tensor) -> _Padder:
+def padder(padding: Padding | None, like: Tensor) -> Padder:
     if padding is None:
         return None
-    allocate, source = _allocator(padding.buffer, like), padding.source
+    allocate, source = allocator_for(padding.buffer, like), padding.source
     return lambda operand: allocate().copy_(operand.as_strided(source.shape, source.strides))
 
 
@@ -150,15 +169,15 @@ def _repeated(launch: Launch, offsets: tuple[tuple[int, ...], ...]) -> Launch:
     return launch_each
 
 
-def _example_layout(tensor: Tensor) -> Layout:
+def example_layout(tensor: Tensor) -> Layout:
     if _torch_private.has_memory(tensor):
         return layout_of(tensor)
-    shape, strides = (tuple(map(_example, sizes)) for sizes in (tensor.shape, tensor.stride()))
-    misalignment = _example(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT
+    shape, strides = (tuple(map(example, sizes)) for sizes in (tensor.shape, tensor.stride()))
+    misalignment = example(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT
     return Layout(dtype_name(tensor.dtype), shape, strides, misalignment)
 
 
-def _example(size: int | torch.SymInt) -> int:
+def example(size: int | torch.SymInt) -> int:
     value = _torch_private.example_size(size)
     if value is None:
         raise ArgumentError(f"gemm: the size {size} depends on data, and so does the kernel.")

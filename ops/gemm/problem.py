@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 BiasKind = Literal["none", "row", "strided"]
+# Along which of a tile's axes an epilogue's input varies.
+Spread = Literal["scalar", "row", "column", "tile"]
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,42 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class FusedVariant:
+    """`products` GEMMs of one `a`, and an epilogue. The tensors are `a`, each `b`, the `inputs`
+    and the results. An input is aligned, and has a batch and the axes that it varies along."""
+
+    dtype: str
+    transpose_a: bool
+    transpose_b: bool
+    products: int
+    inputs: tuple[tuple[Spread, str], ...]
+    epilogue: str
+    aligned_output: bool
+
+
+@dataclass(frozen=True)
+class SideBySideVariant:
+    """`products` GEMMs of one `a`, each of its own width. The tensors are `a`, each `b`, each
+    bias if `biased`, and the results. An empty bias counts as zeros."""
+
+    dtype: str
+    transpose_a: bool
+    transpose_b: bool
+    products: int
+    biased: bool
+    aligned_output: bool
+
+
+AnyVariant = Variant | FusedVariant | SideBySideVariant
+
+
+@dataclass(frozen=True)
 class Problem:
-    variant: Variant
+    """`more_n` are the widths of the products that stand beside the first."""
+
+    variant: AnyVariant
     batch: int
     m: int
     n: int
     k: int
+    more_n: tuple[int, ...] = ()

@@ -1,10 +1,30 @@
-"""The GEMM tile program."""
+"""The GEMM tile programs: plain, with an epilogue, and side by side."""
 
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
-from torch_tilescale.ops.gemm.problem import Variant
+from torch_tilescale.ops.expression import text
+from torch_tilescale.ops.expression.in_kernel import evaluate
+from torch_tilescale.ops.expression.rewrites import cheapened
+from torch_tilescale.ops.gemm.problem import FusedVariant, SideBySideVariant, Spread, Variant
+
+
+def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
+    return pair[::-1] if flipped else pair
+
+
+def _strided(name: str, dtype: str, *shape: Any) -> Any:
+    strides = [T.dynamic(f"{name}_{stride}") for stride in ("step", "pitch")[: len(shape) - 1]]
+    return T.StridedTensor(shape, (*strides, 1), dtype)
+
+
+def _layer(tensor: Any, z: Any) -> Any:
+    """A batch of one serves every `z`."""
+    return T.min(z, tensor.shape[0] - 1)
 
 
 def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Program:
@@ -12,15 +32,9 @@ def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Pro
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
 
-    def stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
-        return pair[::-1] if flipped else pair
-
-    def matrices(name: str, *shape: Any) -> Any:
-        return T.StridedTensor(shape, (*T.dynamic(f"{name}_step, {name}_pitch"), 1), dtype)
-
-    A = matrices("a", a_batch, *stored(flip_a, M, K))
-    B = matrices("b", b_batch, *stored(flip_b, K, N))
-    C = matrices("c", batch, M, N)
+    A = _strided("a", dtype, a_batch, *_stored(flip_a, M, K))
+    B = _strided("b", dtype, b_batch, *_stored(flip_b, K, N))
+    C = _strided("c", dtype, batch, M, N)
     Row = T.Tensor(N, dtype)
     Strided = T.StridedTensor((batch, M, N), T.dynamic("bias_z, bias_m, bias_n"), dtype)
     Bias = Row if variant.bias == "row" else Strided
@@ -28,14 +42,14 @@ def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Pro
     @T.macro
     def product(a: Any, b: Any, c: Any, bias: Any) -> None:
         with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
-            a_tile = T.alloc_shared(stored(flip_a, tile_m, tile_k), dtype)
-            b_tile = T.alloc_shared(stored(flip_b, tile_k, tile_n), dtype)
+            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
+            b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
             acc = T.alloc_fragment((tile_m, tile_n), T.float32)
             row, column = m * tile_m, n * tile_n
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tile_k)):
-                T.copy(a[T.min(z, a_batch - 1), *stored(flip_a, row, k * tile_k)], a_tile)
-                T.copy(b[T.min(z, b_batch - 1), *stored(flip_b, k * tile_k, column)], b_tile)
+                T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
+                T.copy(b[_layer(b, z), *_stored(flip_b, k * tile_k, column)], b_tile)
                 T.gemm(a_tile, b_tile, acc, transpose_A=flip_a, transpose_B=flip_b)
             if variant.bias == "row":
                 bias_tile = T.alloc_shared(tile_n, dtype)
@@ -54,3 +68,131 @@ def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Pro
         product(a, b, c, bias)
 
     return T.prim_func(gemm if variant.bias == "none" else gemm_bias)
+
+
+def _along(spread: Spread, row: Any, column: Any) -> tuple[Any, ...]:
+    return {"scalar": (), "row": (column,), "column": (row,), "tile": (row, column)}[spread]
+
+
+def _each(action: Callable[..., object], *groups: Sequence[Any]) -> None:
+    """A `for` in a tile program would be a run-time loop."""
+    for items in zip(*groups, strict=True):
+        action(*items)
+
+
+def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) -> Program:
+    """`c = epilogue(a @ b[0], a @ b[1], ..., x[0], x[1], ...)`, with any number of results."""
+    dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
+    results = cheapened(text.parse(variant.epilogue))
+    spreads = [spread for spread, _ in variant.inputs]
+    batch, a_batch, M, N, K = T.dynamic("batch, a_batch, M, N, K")
+
+    A = _strided("a", dtype, a_batch, *_stored(flip_a, M, K))
+    B = [
+        _strided(f"b{index}", dtype, T.dynamic(f"b{index}_batch"), *_stored(flip_b, K, N))
+        for index in range(variant.products)
+    ]
+    X = [
+        _strided(f"x{index}", its_dtype, T.dynamic(f"x{index}_batch"), *_along(spread, M, N))
+        for index, (spread, its_dtype) in enumerate(variant.inputs)
+    ]
+    C = [_strided(f"c{index}", result.dtype, batch, M, N) for index, result in enumerate(results)]
+
+    @T.macro
+    def operand() -> Any:
+        b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
+        return b_tile
+
+    def load(z: Any, step: Any, column: Any, b: Any, b_tile: Any) -> None:
+        T.copy(b[_layer(b, z), *_stored(flip_b, step, column)], b_tile)
+
+    @T.macro
+    def accumulator() -> Any:
+        acc = T.alloc_fragment((tile_m, tile_n), T.float32)
+        T.clear(acc)
+        return acc
+
+    @T.macro
+    def fetched(x: Any, spread: Spread, z: Any, row: Any, column: Any) -> Any:
+        if spread == "scalar":
+            scalar = x[_layer(x, z)]
+            return lambda i, j: scalar
+        x_tile = T.alloc_shared(_along(spread, tile_m, tile_n), x.dtype)
+        T.copy(x[_layer(x, z), *_along(spread, row, column)], x_tile)
+        return lambda i, j: x_tile[_along(spread, i, j)]
+
+    @T.macro
+    def result(c: Any) -> Any:
+        out = T.alloc_fragment((tile_m, tile_n), c.dtype)
+        return out
+
+    def finish(acc: Any, inputs: Any, out: Any, i: Any, j: Any) -> None:
+        leaves = [*(product[i, j] for product in acc), *(read(i, j) for read in inputs)]
+        values = evaluate(results, lambda leaf: leaves[int(leaf.literal)], hold=True)
+        for fragment, value in zip(out, values, strict=True):
+            fragment[i, j] = value
+
+    def fused_gemm(a: A, b: B, x: X, c: C) -> None:  # type: ignore[valid-type]
+        with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
+            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
+            b_tiles = [operand() for _ in B]
+            acc = [accumulator() for _ in B]
+            row, column = m * tile_m, n * tile_n
+            for k in T.Pipelined(T.ceildiv(K, tile_k)):
+                T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
+                _each(functools.partial(load, z, k * tile_k, column), b, b_tiles)
+                _each(lambda tile, acc: T.gemm(a_tile, tile, acc, flip_a, flip_b), b_tiles, acc)
+            inputs = [fetched(*pair, z, row, column) for pair in zip(x, spreads, strict=True)]
+            out = [result(tensor) for tensor in c]
+            for i, j in T.Parallel(tile_m, tile_n):
+                finish(acc, inputs, out, i, j)
+            _each(lambda fragment, c: T.copy(fragment, c[z, row, column]), out, c)
+
+    return T.prim_func(fused_gemm)
+
+
+@T.macro
+def _in_section(n: Any, starts: Any, tensors: Any, action: Callable[[Any, Any], None]) -> None:
+    """Calls `action(tensor, tile)` for the last tensor that starts at or before the tile `n`."""
+    if len(tensors) == 1 or n < starts[1]:
+        action(tensors[0], n - starts[0])
+    else:
+        _in_section(n, starts[1:], tensors[1:], action)
+
+
+def side_by_side_program(
+    variant: SideBySideVariant, tile_m: int, tile_n: int, tile_k: int
+) -> Program:
+    """`c[i] = a @ b[i] + bias[i]`. The grid's columns run through one result after another."""
+    dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
+    M, K = T.dynamic("M, K")
+    widths = [T.dynamic(f"N{index or ''}") for index in range(variant.products)]
+    *starts, columns = itertools.accumulate((T.ceildiv(N, tile_n) for N in widths), initial=0)
+
+    A = _strided("a", dtype, *_stored(flip_a, M, K))
+    B = [_strided(f"b{i}", dtype, *_stored(flip_b, K, N)) for i, N in enumerate(widths)]
+    Bias = [T.Tensor(T.dynamic(f"bias{i}_n"), dtype) for i in range(len(B) * variant.biased)]
+    C = [_strided(f"c{i}", dtype, M, N) for i, N in enumerate(widths)]
+
+    def load(b_tile: Any, step: Any, b: Any, n: Any) -> None:
+        T.copy(b[_stored(flip_b, step, n * tile_n)], b_tile)
+
+    def gemms(a: A, b: B, bias: Bias, c: C) -> None:  # type: ignore[valid-type]
+        with T.Kernel(T.ceildiv(M, tile_m), columns) as (m, n):
+            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
+            b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
+            acc = T.alloc_fragment((tile_m, tile_n), T.float32)
+            row = m * tile_m
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, tile_k)):
+                T.copy(a[_stored(flip_a, row, k * tile_k)], a_tile)
+                _in_section(n, starts, b, functools.partial(load, b_tile, k * tile_k))
+                T.gemm(a_tile, b_tile, acc, transpose_A=flip_a, transpose_B=flip_b)
+            if variant.biased:
+                bias_tile = T.alloc_shared(tile_n, dtype)
+                _in_section(n, starts, bias, lambda bias, n: T.copy(bias[n * tile_n], bias_tile))
+                for i, j in T.Parallel(tile_m, tile_n):
+                    acc[i, j] += bias_tile[j]
+            _in_section(n, starts, c, lambda c, n: T.copy(acc, c[row, T.max(n, 0) * tile_n]))
+
+    return T.prim_func(gemms)

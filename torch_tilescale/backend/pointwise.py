@@ -26,11 +26,14 @@ _ARITHMETIC = {
     "clamp_min": "max",
     "remainder": "mod",
     "floor_divide": "floordiv",
+    "div": "div",
+    **{name: name for name in terms.FUNCTIONS},
 }
 _LOGIC = {f"logical_{name}": name for name in ("and", "or", "xor", "not")}
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _CONVERSIONS = ("convert_element_type", "clone", "alias", "detach", "lift_fresh_copy")
 _FILLS = {"full": 1, "full_like": 1, "scalar_tensor": 0}
+_HIGHEST_POWER = 4
 
 
 def translate(node: fx.Node, read: Reader) -> Term | None:
@@ -52,6 +55,9 @@ def _translate(name: str, node: fx.Node, operand: Callable[[Any, str], Term]) ->
         return operand(args[0], dtype)
     if name == "div" and options == {"rounding_mode": "floor"}:
         name, options = "floor_divide", {}
+    working = "float32" if dtype in HALF_FLOATS else dtype
+    if composed := _compose(name, args, options, working, operand):
+        return terms.cast(dtype, composed)
     if options:
         return None
     if name == "where" and len(args) == 3:
@@ -63,10 +69,41 @@ def _translate(name: str, node: fx.Node, operand: Callable[[Any, str], Term]) ->
         sides = [operand(arg, common) for arg in (args[::-1] if name in _MIRRORED else args)]
         return terms.apply(_MIRRORED.get(name, name), "bool", *sides)
     if name in _ARITHMETIC:
-        working = "float32" if dtype in HALF_FLOATS else dtype
         result = terms.apply(_ARITHMETIC[name], working, *(operand(arg, working) for arg in args))
         return terms.cast(dtype, result)
     return None
+
+
+def _compose(
+    name: str, args: Any, options: dict[str, Any], dtype: str, operand: Callable[[Any, str], Term]
+) -> Term | None:
+    """The operations that take several terms."""
+
+    def of(op: str, *parts: Any) -> Term:
+        made = (part if isinstance(part, Term) else operand(part, dtype) for part in parts)
+        return terms.apply(op, dtype, *made)
+
+    if name in ("add", "sub") and (len(args) == 3 or list(options) == ["alpha"]):
+        return of(name, args[0], of("mul", args[1], *args[2:], *options.values()))
+    if options:
+        return None
+    if name == "relu":
+        return of("max", *args, 0)
+    if name == "reciprocal":
+        return of("div", 1, *args)
+    if name == "sigmoid":
+        return of("div", 1, of("add", of("exp", of("neg", *args)), 1))
+    if name == "fma":
+        return of("add", of("mul", *args[:2]), args[2])
+    if name != "pow" or not isinstance(args[1], (int, float)):
+        return None
+    base, exponent = operand(args[0], dtype), args[1]
+    if abs(exponent) == 0.5:
+        return of("sqrt" if exponent > 0 else "rsqrt", base)
+    if abs(exponent) not in range(1, _HIGHEST_POWER + 1):
+        return None
+    power = functools.reduce(functools.partial(of, "mul"), [base] * int(abs(exponent)))
+    return power if exponent > 0 else of("div", 1, power)
 
 
 def _stand_in(arg: Any) -> Any:
