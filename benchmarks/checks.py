@@ -21,6 +21,7 @@ class Attention(NamedTuple):
     forward: int
     backward: int
     masks_packed: int
+    rules_marked: int
 
 
 def check(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
@@ -56,5 +57,5 @@ def count_attention(call: Callable[[], object]) -> Attention:
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
         call()
     names = [e.name for e in trace.events() if not e.cpu_parent or e.cpu_parent.name != e.name]
-    ops = ("_attention_forward", "_attention_backward", "_pack_mask")
+    ops = ("_attention_forward", "_attention_backward", "_pack_mask", "_mark_tiles")
     return Attention(*(names.count(f"tilescale::{op}") for op in ops))

@@ -7,7 +7,7 @@ from benchmarks import timing
 from benchmarks.groups.attention import FORWARD, ROUNDS, Problem, check_heads, operands, reference
 from benchmarks.results import Cases, Result
 from torch_tilescale.ops.attention import kernels, results
-from torch_tilescale.ops.attention.variant import Variant
+from torch_tilescale.ops.attention.variant import CAUSAL, Mask, Variant
 from torch_tilescale.runtime.executable import Executable
 
 _OVERLAPS = ("in turns", "stage offsets")
@@ -15,7 +15,7 @@ _OVERLAPS = ("in turns", "stage offsets")
 
 def _schedules(problem: Problem) -> dict[str, Executable]:
     """The chooser's favourite, and its favourite of each simpler kind."""
-    variant = Variant("bfloat16", problem.head_size, problem.causal, mask=None, prescaled=False)
+    variant = Variant("bfloat16", problem.head_size, Mask(CAUSAL if problem.causal else None))
     chosen = kernels.forward_kernel(variant, *problem[:2], problem.queries, problem.keys)[0]
     family, sizes = chosen.family, chosen.sizes
     plain = (m for m in family.rank(sizes) if not any(word in m.summary for word in _OVERLAPS))
@@ -29,12 +29,12 @@ def _schedules(problem: Problem) -> dict[str, Executable]:
 
 def measure(case: str, problem: Problem, device: str = "cuda") -> Iterator[Result]:
     q, k, v, _ = operands(problem, device)
-    expected, unused = reference(q, k, v, problem.causal, None), q.new_empty(0)
+    expected = reference(q, k, v, problem.causal, None)
     calls: timing.Contenders = {}
     for name, kernel in _schedules(problem).items():
-        out, lse = results.new_out(q, v).zero_(), results.new_lse(q)
+        out, statistics = results.new_out(q, v).zero_(), results.new_statistics(q)
         scale = problem.head_size**-0.5
-        calls[name] = functools.partial(kernel, q, k, v, unused, unused, scale, out, lse)
+        calls[name] = functools.partial(kernel, q, k, v, scale, out, statistics)
         calls[name]()
         check_heads(name, [out], expected)
     times = timing.compare(calls, ROUNDS)

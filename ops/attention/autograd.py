@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from torch_tilescale._torch_private import KeySet, in_forward_mode_ad
+from torch_tilescale._torch_private import KeySet
 from torch_tilescale.ops import library
 from torch_tilescale.ops.attention import calls
 
@@ -15,22 +15,17 @@ _backward = library.below_autograd("_attention_backward", calls.backward)
 
 def differentiable_forward(keys: KeySet, *args: Any) -> Any:
     """The Autograd kernel of `_attention_forward`."""
-    if _is_recorded(*args[:3]):
-        return Attention.apply(*args, keys)  # type: ignore[no-untyped-call]
+    if library.is_recorded(*args[:3]):
+        return Attention.apply(keys, *args)  # type: ignore[no-untyped-call]
     return _forward(keys, *args)
 
 
 def differentiable_backward(keys: KeySet, *args: Any) -> Any:
     """The Autograd kernel of `_attention_backward`. Without it, a second derivative would be
     wrong, with only a warning."""
-    if _is_recorded(*args[:5]):
+    if library.is_recorded(*args[:5]):
         return AttentionGradients.apply(keys, *args)  # type: ignore[no-untyped-call]
     return _backward(keys, *args)
-
-
-def _is_recorded(*tensors: Tensor) -> bool:
-    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return wanted or in_forward_mode_ad()
 
 
 def _lacks(feature: str) -> NotImplementedError:
@@ -42,32 +37,23 @@ def _lacks(feature: str) -> NotImplementedError:
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        is_causal: bool,
-        scale: float | None,
-        keys: KeySet,
-    ) -> tuple[Tensor, Tensor]:
-        out, lse = _forward(keys, q, k, v, mask, is_causal, scale)
-        ctx.save_for_backward(q, k, v, out, lse, mask)
-        ctx.is_causal, ctx.scale = is_causal, scale
-        ctx.mark_non_differentiable(lse)
-        ctx.set_materialize_grads(False)  # Zeros for lse would cost a launch.
-        return out, lse
+    def forward(ctx: Any, keys: KeySet, *args: Any) -> tuple[Tensor, Tensor]:
+        out, statistics = _forward(keys, *args)
+        q, k, v, mask, *ctx.options, inputs, ctx.numbers = args
+        ctx.save_for_backward(q, k, v, out, statistics, mask, *inputs)
+        ctx.mark_non_differentiable(statistics)
+        ctx.set_materialize_grads(False)  # Zeros for the statistics would cost a launch.
+        return out, statistics
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad, _ = grads
-        if grad is None:
-            return (None,) * 7
-        dq, dk, dv = torch.ops.tilescale._attention_backward.default(
-            grad, *ctx.saved_tensors, ctx.is_causal, ctx.scale
-        )
-        return dq, dk, dv, None, None, None, None
+        (grad, _), saved = grads, ctx.saved_tensors
+        gradients = (None, None, None)
+        if grad is not None:
+            gradients = torch.ops.tilescale._attention_backward.default(
+                grad, *saved[:6], *ctx.options, saved[6:], ctx.numbers
+            )
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:

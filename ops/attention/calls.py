@@ -5,63 +5,63 @@ The kernels are imported on first use, to keep `import torch_tilescale` quick.
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.launch import ALIGNMENT
+from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.attention import results
+from torch_tilescale.ops.attention.scoring import Scoring, of_rule, scoring_of
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import layout_of
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> tuple[Tensor, Tensor]:
     from torch_tilescale.ops.attention import kernels
 
-    if _any_empty(q, k, v):
-        out, lse = results.new_out(q, v).zero_(), results.new_lse(q).fill_(-math.inf)
+    if any_empty(q, k, v):
+        out, statistics = results.new_out(q, v).zero_(), results.new_statistics(q).fill_(-math.inf)
     else:
         q, k, v = map(_readable, (q, k, v))
-        mask, scale = _expanded(mask, q, k), _scale_or_default(scale, q)
-        out, lse = kernels.forward(q, k, v, mask, is_causal, scale)
+        out, statistics = kernels.forward(q, k, v, _readable_scoring(q, k, scoring))
     # Autograd would refuse in-place changes to a view that was made inside an op.
-    return out.detach(), lse
+    return out.detach(), statistics
 
 
 def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, *scoring: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     from torch_tilescale.ops.attention import kernels
 
-    if _any_empty(q, k, v):
+    if any_empty(q, k, v):
         dq, dk, dv = (results.new_gradient(operand).zero_() for operand in (q, k, v))
     else:
         grad, q, k, v, out = map(_readable, (grad, q, k, v, out))
-        mask, scale = _expanded(mask, q, k), _scale_or_default(scale, q)
         # Read here and not passed in, or a compiled graph would keep the value it was traced with.
         deterministic = torch.are_deterministic_algorithms_enabled()
         dq, dk, dv = kernels.backward(
-            grad, q, k, v, out, lse, mask, is_causal, scale, deterministic
+            grad, q, k, v, out, statistics, _readable_scoring(q, k, scoring), deterministic
         )
     return dq.detach(), dk.detach(), dv.detach()
 
 
-def describe_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> KernelSpec | None:
+def mark_tiles(
+    rule: str,
+    inputs: list[Tensor],
+    numbers: list[int],
+    shape: list[int],
+    is_causal: bool,
+    device: torch.device,
+) -> Tensor:
     from torch_tilescale.ops.attention import kernels
 
-    return kernels.describe(q, k, v, mask, is_causal, scale)
+    marks = results.new_marks(rule, inputs, shape, device)
+    if math.prod(shape):
+        scoring = of_rule(rule, inputs, numbers, shape, is_causal)
+        kernels.mark_tiles(scoring, results.varies_by_query(rule, inputs), shape[2:], marks)
+    return marks
 
 
 def pack_mask(mask: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ def pack_mask(mask: Tensor) -> Tensor:
     return packed
 
 
-def _any_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def any_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return not (q.numel() and k.numel() and v.numel())
 
 
@@ -88,12 +88,12 @@ def _suits_tma(layout: Layout) -> bool:
     return layout.suits_tma
 
 
-def _expanded(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    is_packed = mask.dtype == torch.int32
-    return mask.contiguous() if is_packed else mask.expand(*q.shape[:3], k.shape[2])
-
-
-def _scale_or_default(scale: float | None, q: Tensor) -> float:
-    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+def _readable_scoring(q: Tensor, k: Tensor, arguments: tuple[Any, ...]) -> Scoring:
+    scoring = scoring_of(q, k, *arguments)
+    tiles = scoring.tiles
+    if tiles is None or _suits_tma(layout_of(tiles)):
+        return scoring
+    *leading, keys = tiles.shape
+    step = ALIGNMENT // tiles.element_size()
+    padded = tiles.new_empty(*leading, ceildiv(keys, step) * step)
+    return scoring._replace(tiles=padded[..., :keys].copy_(tiles))

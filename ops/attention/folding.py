@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_tilescale._torch_private import is_known
-from torch_tilescale.ops.attention.results import is_worth_packing
+from torch_tilescale._torch_private import is_certain, is_known
+from torch_tilescale.ops.attention import rules
 from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, heads_of
+from torch_tilescale.ops.attention.variant import BLOCK
+from torch_tilescale.runtime.executable import dtype_name
+
+_ops = torch.ops.tilescale
 
 
 def attention(
@@ -19,19 +23,35 @@ def attention(
     attn_mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
+    cap: float | None = None,
 ) -> Tensor:
-    batch, heads, kv_heads, rank = check(q, k, v, attn_mask, scale)
+    batch, heads, kv_heads, rank = check(q, k, v, attn_mask, scale, cap)
     if is_known(q.shape[-1] == 0):  # Every score is an empty sum, and the result is not empty.
         q, k = pad(q, (0, HEAD_SIZE_STEP)), pad(k, (0, HEAD_SIZE_STEP))
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
     if attn_mask is not None and attn_mask.dim() > 3 and len(batch) > 1:
         attn_mask = _fold_mask(attn_mask, batch)
-    if attn_mask is not None and is_worth_packing(attn_mask, q):
-        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())].expand(-1, -1, q.size(2), k.size(2))
-        attn_mask = torch.ops.tilescale._pack_mask.default(attn_mask)
-    forward = torch.ops.tilescale._attention_forward.default
-    out: Tensor = forward(q, k, v, attn_mask, is_causal, scale)[0]
+    rule, inputs = "", []
+    if attn_mask is not None and has_many_queries(q):
+        attn_mask, rule, inputs = _prepare_mask(attn_mask, q.size(2), k.size(2))
+    forward = _ops._attention_forward.default
+    out: Tensor = forward(q, k, v, attn_mask, is_causal, scale, cap or 0.0, rule, inputs, [])[0]
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def has_many_queries(q: Tensor) -> bool:
+    """A few read their mask as it is, which costs less than any pass over it."""
+    few = q.shape[-2] <= BLOCK
+    return not (few if isinstance(few, bool) else is_certain(few))
+
+
+def _prepare_mask(mask: Tensor, queries: int, keys: int) -> tuple[Tensor, str, list[Tensor]]:
+    """The private op's mask, rule and inputs. A single row or column never becomes a square."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    if is_known(mask.size(2) == 1) or is_known(mask.size(3) == 1):
+        rule, shape = rules.reading(dtype_name(mask.dtype)), [*mask.shape[:2], queries, keys]
+        return _ops._mark_tiles.default(rule, [mask], [], shape, False, mask.device), rule, [mask]
+    return _ops._pack_mask.default(mask) if mask.dtype == torch.bool else mask, "", []
 
 
 def _fold(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:

@@ -2,29 +2,33 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from torch_tilescale._torch_private import example_size
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.machine import H100, WGMMA_ROWS
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.attention import results
-from torch_tilescale.ops.attention.variant import MOST_SPLITS, PACKED, Variant
+from torch_tilescale.ops.attention.scoring import Scoring
+from torch_tilescale.ops.attention.variant import MOST_SPLITS, PACKED, WINDOW, Variant
 from torch_tilescale.runtime.executable import dtype_name, layout_of
 from torch_tilescale.runtime.family import Family
 
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
 
-# Queries by keys, for each width of head. A consumer's registers and the shared memory set them.
-_FORWARD = {64: (128, 128), 128: (128, 128), 256: (128, 64)}
+Tile = tuple[int, int]
+
+# Queries by keys, for each width of head. A consumer's registers and the shared memory set them,
+# so the second of each pair is for a kernel that also holds tiles of a bias.
+_FORWARD = {64: ((128, 128),) * 2, 128: ((128, 128), (128, 64)), 256: ((128, 64), (128, 32))}
 _FEW_QUERIES = {64: (64, 128), 128: (64, 128), 256: (64, 64)}
-_BACKWARD = {64: (128, 128), 128: (64, 128), 256: (64, 64)}
-_QUERIES = {64: (128, 128), 128: (128, 64), 256: (64, 32)}
+_BACKWARD = {64: ((128, 128),) * 2, 128: ((64, 128),) * 2, 256: ((64, 64),) * 2}
+_QUERIES = {64: ((128, 128), (128, 64)), 128: ((128, 64),) * 2, 256: ((64, 32),) * 2}
 
 # One kernel serves every length, so each is chosen for these.
 _TYPICAL = {"batch": 8, "heads": 16, "key_heads": 16, "queries": 4096, "keys": 4096, "splits": 4}
@@ -58,19 +62,15 @@ class Kernel:
 kernel = functools.cache(Kernel)
 
 
-def _variant(q: Tensor, v: Tensor, mask: str | None, is_causal: bool, scale: float) -> Variant:
+def _variant(q: Tensor, v: Tensor, scoring: Scoring) -> Variant:
     width = next(w for w in _FORWARD if w >= max(q.size(-1), v.size(-1)))
-    prescaled = scale <= 0 or mask not in (None, "bool", PACKED)
-    return Variant(dtype_name(q.dtype), width, is_causal, mask, prescaled)
+    capped = scoring.cap > 0
+    prescaled = scoring.scale <= 0 or capped or scoring.is_additive
+    return Variant(dtype_name(q.dtype), width, scoring.form, prescaled, capped)
 
 
-def _kind(mask: Tensor | None) -> str | None:
-    return None if mask is None else dtype_name(mask.dtype)
-
-
-def _plain(variant: Variant) -> Variant:
-    """For the kernels that see no scores."""
-    return Variant(variant.dtype, variant.width, causal=False, mask=None, prescaled=False)
+def _tile(table: dict[int, tuple[Tile, Tile]], variant: Variant) -> Tile:
+    return table[variant.width][variant.mask.tiles not in (None, PACKED)]
 
 
 def pack_mask(mask: Tensor, packed: Tensor) -> None:
@@ -80,78 +80,95 @@ def pack_mask(mask: Tensor, packed: Tensor) -> None:
     kernel("masks.pack", unaligned=unaligned).run(mask, packed)
 
 
-def _mask_inputs(
-    q: Tensor, k: Tensor, mask: Tensor | None, tile: tuple[int, int], keys_first: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The mask, and the tiles worth visiting."""
-    if mask is None or _kind(mask) != PACKED:
-        nothing = q.new_empty(0)
-        return nothing if mask is None else mask, nothing
-    counts = ceildiv(q.size(2), tile[0]), ceildiv(k.size(2), tile[1])
-    lines, others = counts[::-1] if keys_first else counts
-    visits = mask.new_empty(*mask.shape[:2], lines, 1 + others)
-    kernel("masks.visits", *tile, keys_first).run(mask, q.size(2), visits)
-    return mask, visits
+def mark_tiles(scoring: Scoring, by_query: bool, lengths: Sequence[int], marks: Tensor) -> None:
+    marking = kernel("masks.mark", scoring.form.rule, by_query)
+    marking.run(*scoring.inputs, *scoring.numbers, *lengths, *scoring.band, marks)
+
+
+def _scoring_arguments(
+    q: Tensor, k: Tensor, scoring: Scoring, tile: Tile, keys_first: bool = False
+) -> list[object]:
+    """In the order of `programs_scores.Scoring`. This lists the tiles that are worth visiting."""
+    arguments: list[object] = [scoring.scale, scoring.cap] if scoring.cap else [scoring.scale]
+    if scoring.form.band == WINDOW:
+        arguments += scoring.band
+    if scoring.tiles is not None:
+        arguments.append(scoring.tiles)
+    if (marks := scoring.marks) is not None:
+        counts = ceildiv(q.size(2), tile[0]), ceildiv(k.size(2), tile[1])
+        lines, others = counts[::-1] if keys_first else counts
+        visits = marks.new_empty(*marks.shape[:2], lines, 1 + others)
+        first_row = q.size(2) if scoring.form.tiles == PACKED else 0
+        kernel("masks.visits", *tile, keys_first).run(marks, first_row, *scoring.band, visits)
+        arguments.append(visits)
+    return [*arguments, *scoring.inputs, *scoring.numbers]
+
+
+def _visits_all(variant: Variant) -> bool:
+    return not (variant.mask.band or variant.mask.listed)
 
 
 def _packs_heads(queries: int, variant: Variant) -> bool:
     """Whether the heads that share keys become the rows of one tile."""
-    return queries == 1 and not variant.causal and variant.mask != PACKED
+    return queries == 1 and _visits_all(variant)
 
 
 def forward_kernel(
     variant: Variant, batch: int, heads: int, queries: int, keys: int
-) -> tuple[Kernel, tuple[int, int], int]:
+) -> tuple[Kernel, Tile, int]:
     """The kernel, its tile, and the number of shares into which it splits the keys."""
     if queries > WGMMA_ROWS:
-        return (
-            kernel("forward.forward", variant, *_FORWARD[variant.width]),
-            _FORWARD[variant.width],
-            1,
-        )
+        tile = _tile(_FORWARD, variant)
+        return kernel("forward.forward", variant, *tile), tile, 1
     tile = _FEW_QUERIES[variant.width]
     splits = min(H100.multiprocessors // (batch * heads), keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
-    if splits < 2 or variant.causal or variant.mask == PACKED:
+    if splits < 2 or not _visits_all(variant):
         return kernel("forward.forward", variant, *tile), tile, 1
-    return kernel("forward.decode", variant, *tile, unaligned=("parts_lse",)), tile, splits
+    return kernel("forward.decode", variant, *tile), tile, splits
 
 
-def describe(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> KernelSpec:
-    """The main kernel of the public op's forward pass. It takes fake tensors too."""
-    (batch, heads, queries, dim), (_, key_heads, keys, _), (*_, value_dim) = (
-        [max(example_size(size) or 1, 1) for size in tensor.shape] for tensor in (q, k, v)
-    )
-    kind = PACKED if mask is not None and results.is_worth_packing(mask, q) else _kind(mask)
-    variant = _variant(q, v, kind, is_causal, 1.0 if scale is None else scale)
-    if _packs_heads(queries, variant):
-        heads, queries = key_heads, heads // key_heads
-    chosen, _, splits = forward_kernel(variant, batch, heads, queries, keys)
+def _backward_kernel(variant: Variant, deterministic: bool) -> tuple[Kernel, Tile, bool]:
+    """The kernel, its tile, and whether it makes dQ. The widest heads leave it no registers to."""
+    tile, with_dq = _tile(_BACKWARD, variant), not deterministic and variant.width < max(_BACKWARD)
+    return kernel("backward.backward", variant, *tile, with_dq), tile, with_dq
+
+
+def describe(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backward: bool) -> KernelSpec:
+    """The main kernel of a pass. It takes meta tensors too."""
+    (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = q.shape, v.shape
+    variant, splits = _variant(q, v, scoring), 1
+    if backward:
+        chosen, _, _ = _backward_kernel(variant, torch.are_deterministic_algorithms_enabled())
+    else:
+        if _packs_heads(queries, variant):
+            heads, queries = key_heads, heads // key_heads
+        chosen, _, splits = forward_kernel(variant, batch, heads, queries, keys)
     sizes = {"batch": batch, "heads": heads, "key_heads": key_heads, "splits": splits}
     sizes |= {"queries": queries, "keys": keys, "dim": dim, "value_dim": value_dim}
     return chosen.family.describe(chosen.member, chosen.sizes | sizes)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The result, and each row's log-sum-exp. `mask` is packed, or has the scores' shape."""
-    variant = _variant(q, v, _kind(mask), is_causal, scale)
-    both = out, lse = results.new_out(q, v), results.new_lse(q)
+def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """The result, and each row's statistics."""
+    variant = _variant(q, v, scoring)
+    both = out, statistics = results.new_out(q, v), results.new_statistics(q)
     if _packs_heads(q.size(2), variant):
-        q, out, lse = (t.unflatten(1, (k.size(1), -1)).squeeze(3) for t in (q, out, lse))
-        mask = None if mask is None else mask.unflatten(1, (k.size(1), -1)).squeeze(3)
+        q, out, statistics, *inputs = (
+            tensor.unflatten(1, (k.size(1), -1)).squeeze(3)
+            for tensor in (q, out, statistics, *scoring.inputs)
+        )
+        scoring = scoring._replace(inputs=tuple(inputs))
     batch, heads, queries, _ = q.shape
     chosen, tile, splits = forward_kernel(variant, batch, heads, queries, k.size(2))
-    inputs = (q, k, v, *_mask_inputs(q, k, mask, tile), scale)
+    arguments = (q, k, v, *_scoring_arguments(q, k, scoring, tile))
     if splits == 1:
-        chosen.run(*inputs, out, lse)
+        chosen.run(*arguments, out, statistics)
         return both
     parts = q.new_empty(batch, heads, splits, queries, v.size(-1), dtype=torch.float32)
-    parts_lse = q.new_empty(parts.shape[:-1], dtype=torch.float32)
-    chosen.run(*inputs, parts, parts_lse)
-    kernel("forward.combine", _plain(variant)).run(parts, parts_lse, out, lse)
+    of_parts = q.new_empty(batch, heads, splits, queries, 2, dtype=torch.float32)
+    chosen.run(*arguments, parts, of_parts)
+    plain = Variant(variant.dtype, variant.width)
+    kernel("forward.combine", plain).run(parts, of_parts, out, statistics)
     return both
 
 
@@ -161,31 +178,30 @@ def backward(
     k: Tensor,
     v: Tensor,
     out: Tensor,
-    lse: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float,
+    statistics: Tensor,
+    scoring: Scoring,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Blocks add to dQ in whatever order they finish, unless `deterministic`."""
-    variant = _variant(q, v, _kind(mask), is_causal, scale)
+    variant = _variant(q, v, scoring)
+    plain = Variant(variant.dtype, variant.width)
     # TMA reads these, so each row starts on 16 bytes.
-    padded = lse.new_empty(2, *q.shape[:2], ceildiv(q.size(2), 4) * 4)
-    shift, delta = padded[..., : q.size(2)]
-    kernel("backward.prepare", _plain(variant)).run(grad, out, lse, shift, delta)
+    padded = statistics.new_empty(2 + variant.prescaled, *q.shape[:2], ceildiv(q.size(2), 4) * 4)
+    rows = padded[..., : q.size(2)].unbind()
+    prepare = kernel("backward.prepare", plain._replace(prescaled=variant.prescaled))
+    prepare.run(grad, out, statistics, *rows)
     dq, dk, dv = map(results.new_gradient, (q, k, v))
 
-    def inputs(tile: tuple[int, int], keys_first: bool) -> tuple[object, ...]:
-        return (q, k, v, *_mask_inputs(q, k, mask, tile, keys_first), scale, grad, shift, delta)
+    def arguments(tile: Tile, keys_first: bool) -> tuple[object, ...]:
+        return (q, k, v, *_scoring_arguments(q, k, scoring, tile, keys_first), grad, *rows)
 
-    # The widest heads leave no registers for dQ beside dK and dV.
-    with_dq = not deterministic and variant.width < max(_BACKWARD)
-    dq_sum = q.new_zeros(q.shape, dtype=torch.float32) if with_dq else q.new_empty(0)
-    tile = _BACKWARD[variant.width]
-    kernel("backward.backward", variant, *tile, with_dq).run(*inputs(tile, True), dk, dv, dq_sum)
+    chosen, tile, with_dq = _backward_kernel(variant, deterministic)
     if with_dq:
-        kernel("backward.round", _plain(variant)).run(dq_sum, scale, dq)
+        dq_sum = q.new_zeros(q.shape, dtype=torch.float32)
+        chosen.run(*arguments(tile, True), dk, dv, dq_sum)
+        kernel("backward.round", plain).run(dq_sum, scoring.scale, dq)
     else:
-        tile = _QUERIES[variant.width]
-        kernel("backward.queries", variant, *tile).run(*inputs(tile, False), dq)
+        chosen.run(*arguments(tile, True), dk, dv)
+        tile = _tile(_QUERIES, variant)
+        kernel("backward.queries", variant, *tile).run(*arguments(tile, False), dq)
     return dq, dk, dv

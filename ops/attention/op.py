@@ -1,5 +1,6 @@
 """Registers `torch.ops.tilescale.attention`, and the private ops that it runs on."""
 
+import torch
 from torch import Tensor
 
 from torch_tilescale.ops import library
@@ -7,13 +8,24 @@ from torch_tilescale.ops.attention import autograd, calls, folding, results
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return results.new_out(q, v), results.new_lse(q)
+    return results.new_out(q, v), results.new_statistics(q)
 
 
 def _fake_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     return results.new_gradient(q), results.new_gradient(k), results.new_gradient(v)
+
+
+def _fake_marks(
+    rule: str,
+    inputs: list[Tensor],
+    numbers: list[int],
+    shape: list[int],
+    is_causal: bool,
+    device: torch.device,
+) -> Tensor:
+    return results.new_marks(rule, inputs, shape, device)
 
 
 library.define_composite(
@@ -23,20 +35,38 @@ library.define_composite(
 )
 library.autocast_like_matmul("attention")
 
-# Private: these trust that `attention` has checked and folded their operands. The mask is still
-# unexpanded, or if int32, comes from `_pack_mask`. `lse` is each query's log-sum-exp.
+# Private, for the backend. A score is `cap * tanh(scale * q @ k / cap)`, and is then masked.
+library.define_composite(
+    "_capped_attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal, "
+    "float? scale, float? cap) -> Tensor",
+    folding.attention,
+)
+
+# Private: these trust that `attention` has checked and folded their operands. With no `rule`,
+# `mask` is the user's, unexpanded, or comes from `_pack_mask`. With one, it comes from
+# `_mark_tiles`, or is absent if the rule is only a band. See `rules`.
+_SCORING = (
+    "Tensor? mask, bool is_causal, float? scale, float cap, str rule, Tensor[] inputs, "
+    "SymInt[] numbers"
+)
 library.define("_pack_mask(Tensor mask) -> Tensor", calls.pack_mask, results.new_packed_mask)
 library.define(
-    "_attention_forward(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale)"
-    " -> (Tensor out, Tensor lse)",
+    "_mark_tiles(str rule, Tensor[] inputs, SymInt[] numbers, SymInt[] shape, bool is_causal, "
+    "Device device) -> Tensor",
+    calls.mark_tiles,
+    _fake_marks,
+)
+library.define(
+    f"_attention_forward(Tensor q, Tensor k, Tensor v, {_SCORING})"
+    " -> (Tensor out, Tensor statistics)",
     calls.forward,
     _fake_forward,
 )
 library.set_autograd("_attention_forward", autograd.differentiable_forward)
 
 library.define(
-    "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-    "Tensor? mask, bool is_causal, float? scale) -> (Tensor dq, Tensor dk, Tensor dv)",
+    "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, "
+    f"Tensor statistics, {_SCORING}) -> (Tensor dq, Tensor dk, Tensor dv)",
     calls.backward,
     _fake_backward,
 )

@@ -1,32 +1,83 @@
 """Attention's backward pass. Scores are computed keys first, so that the weights and their
 gradients are the left operands of the products that make dV and dK."""
 
+from typing import Any, NamedTuple
+
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
-from torch_tilescale.ops.attention.programs_shared import (
-    INFINITY,
-    Sizes,
-    apply_masks,
+from torch_tilescale.ops.attention.programs_scores import (
+    Scoring,
+    apply_mask,
     count_visits,
+    key_tiles,
+    prescale,
+    query_tiles,
+    scoring_types,
     visit,
     weight,
 )
+from torch_tilescale.ops.attention.programs_shared import INFINITY, LOG2_E, Sizes
 from torch_tilescale.ops.attention.variant import Variant
 
 _ROWS = 32
 
 
+class Rows(NamedTuple):
+    """For each query: `sum(grad * out)`, and what `weight` takes. All are finite even if the query
+    sees no key. Only a prescaled variant has a `rest`."""
+
+    delta: Any
+    shift: Any
+    rest: Any
+
+
+def _row_types(s: Sizes) -> Rows:
+    delta, shift, rest = (s.per_query(name, dtype="float32") for name in Rows._fields)
+    return Rows(delta, shift, rest if s.variant.prescaled else ())
+
+
+def _load_rows(variant: Variant, rows: Rows, at: tuple[Any, ...], alloc: Any, count: int) -> Rows:
+    shift, delta = (alloc(count, T.float32) for _ in range(2))
+    rest = alloc(count, T.float32) if variant.prescaled else None
+    for whole, part in ((rows.shift, shift), (rows.delta, delta), (rows.rest, rest)):
+        if part is not None:
+            T.copy(whole[*at], part)
+    return Rows(delta, shift, rest)
+
+
+@T.macro
+def differentiate(
+    s: Sizes, scoring: Scoring, tiles: Any, rows: Rows, at: Any, keys_first: bool
+) -> None:
+    """Turns products into weights, and the weights' gradients into those of scaled products."""
+    variant, (scores, slopes) = s.variant, tiles
+    prescale(variant, scoring, scores)
+    if variant.capped:  # The mask is about to overwrite what the cap's derivative needs.
+        inverse = 1 / scoring.cap
+        for i, j in T.Parallel(*scores.shape):
+            tanh = scores[i, j] * inverse
+            slopes[i, j] = (slopes[i, j] - rows.delta[j if keys_first else i]) * (1 - tanh * tanh)
+    apply_mask(s, scoring, scores, at, keys_first)
+    for i, j in T.Parallel(*scores.shape):
+        row = j if keys_first else i
+        rest = rows.rest[row] if variant.prescaled else None
+        scores[i, j] = weight(variant, scoring, scores[i, j], rows.shift[row], rest)
+    for i, j in T.Parallel(*scores.shape):
+        if variant.capped:
+            slopes[i, j] *= scores[i, j]
+        else:
+            slopes[i, j] = scores[i, j] * (slopes[i, j] - rows.delta[j if keys_first else i])
+
+
 def prepare_program(variant: Variant) -> Program:
-    """Each row's `sum(grad * out)`, and a shift that is finite even if the row sees no key."""
     s = Sizes(variant)
 
     @T.prim_func
     def attention_prepare(
         grad: s.per_query("grad", s.value_dim),
         out: s.per_query("out", s.value_dim),
-        lse: s.statistics("lse"),
-        shift: s.per_query("shift", dtype="float32"),
-        delta: s.per_query("delta", dtype="float32"),
+        statistics: s.statistics("statistics"),
+        rows: _row_types(s),
     ) -> None:
         with T.Kernel(s.heads, T.ceildiv(s.queries, _ROWS), s.batch) as (h, m, b):
             grads, outs = (
@@ -41,8 +92,13 @@ def prepare_program(variant: Variant) -> Program:
             T.reduce_sum(products, sums, dim=1)
             for i in T.Parallel(_ROWS):
                 row = m * _ROWS + i
-                delta[b, h, row] = sums[i]
-                shift[b, h, row] = T.if_then_else(lse[b, h, row] == -INFINITY, 0, lse[b, h, row])
+                is_blind = statistics[b, h, row, 0] == -INFINITY
+                peak = T.if_then_else(is_blind, 0, statistics[b, h, row, 0])
+                log_total = T.if_then_else(is_blind, 0, statistics[b, h, row, 1])
+                rows.delta[b, h, row] = sums[i]
+                rows.shift[b, h, row] = peak if variant.prescaled else peak + log_total
+                if variant.prescaled:
+                    rows.rest[b, h, row] = log_total * LOG2_E
 
     return attention_prepare
 
@@ -58,48 +114,38 @@ def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) 
         q: s.per_query("q", s.dim),
         k: s.per_key("k", s.dim),
         v: s.per_key("v", s.value_dim),
-        mask: s.mask(),
-        visits: s.visits(),
-        scale: T.float32,
+        scoring: scoring_types(s),
         grad: s.per_query("grad", s.value_dim),
-        shift: s.per_query("shift", dtype="float32"),
-        delta: s.per_query("delta", dtype="float32"),
+        rows: _row_types(s),
         dk: s.per_key("dk", s.dim),
         dv: s.per_key("dv", s.value_dim),
-        dq_sum: s.per_query("dq", s.dim, dtype="float32") if with_dq else T.Tensor(0, dtype),
+        dq_sum: s.per_query("dq", s.dim, dtype="float32") if with_dq else (),
     ) -> None:
         with T.Kernel(T.ceildiv(s.keys, tile_k), s.key_heads, s.batch) as (n, key_head, b):
             k_tile, v_tile = (T.alloc_shared((tile_k, width), dtype) for _ in range(2))
             q_tile, grad_tile = (T.alloc_shared((tile_q, width), dtype) for _ in range(2))
-            shifts, deltas = (T.alloc_shared(tile_q, T.float32) for _ in range(2))
             scores, slopes = (T.alloc_fragment((tile_k, tile_q), T.float32) for _ in range(2))
             weights, d_scores = (alloc_operand((tile_k, tile_q), dtype) for _ in range(2))
             dk_acc, dv_acc = (T.alloc_fragment((tile_k, width), T.float32) for _ in range(2))
             left, group = n * tile_k, s.heads // s.key_heads
-            first = left // tile_q if variant.causal else 0
+            first, count = query_tiles(s, scoring, left, (tile_q, tile_k))
 
             T.copy(k[b, key_head, left, 0], k_tile)
             T.copy(v[b, key_head, left, 0], v_tile)
             T.clear(dk_acc)
             T.clear(dv_acc)
             for member in T.serial(group):
-                h, unmasked = key_head * group + member, T.ceildiv(s.queries, tile_q) - first
-                for step in T.Pipelined(count_visits(s, visits, (b, h, n), unmasked)):
-                    m, is_mixed = visit(s, visits, (b, h, n), step, first)
+                h = key_head * group + member
+                for step in T.Pipelined(count_visits(s, scoring, (b, h, n), count)):
+                    m, is_mixed = visit(s, scoring, (b, h, n), step, first)
                     top = m * tile_q
                     T.copy(q[b, h, top, 0], q_tile)
                     T.copy(grad[b, h, top, 0], grad_tile)
-                    T.copy(shift[b, h, top], shifts)
-                    T.copy(delta[b, h, top], deltas)
+                    own = _load_rows(variant, rows, (b, h, top), T.alloc_shared, tile_q)
                     T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(v_tile, grad_tile, slopes, transpose_B=True, clear_accum=True)
-                    apply_masks(
-                        s, scores, mask, scale, (b, h, top, left, is_mixed), keys_first=True
-                    )
-                    for i, j in T.Parallel(tile_k, tile_q):
-                        scores[i, j] = weight(variant, scores[i, j], scale, shifts[j])
-                    for i, j in T.Parallel(tile_k, tile_q):
-                        slopes[i, j] = scores[i, j] * (slopes[i, j] - deltas[j])
+                    at = (b, h, top, left, is_mixed)
+                    differentiate(s, scoring, (scores, slopes), own, at, keys_first=True)
                     T.copy(scores, weights)
                     T.copy(slopes, d_scores)
                     T.gemm(weights, grad_tile, dv_acc)
@@ -110,7 +156,7 @@ def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) 
                     if with_dq:
                         T.atomic_add(dq_sum[b, h, top, 0], dq)
             for i, j in T.Parallel(tile_k, width):
-                dk_acc[i, j] *= scale
+                dk_acc[i, j] *= scoring.scale
             T.copy(dk_acc, dk[b, key_head, left, 0])
             T.copy(dv_acc, dv[b, key_head, left, 0])
 
@@ -146,43 +192,36 @@ def queries_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
         q: s.per_query("q", s.dim),
         k: s.per_key("k", s.dim),
         v: s.per_key("v", s.value_dim),
-        mask: s.mask(),
-        visits: s.visits(),
-        scale: T.float32,
+        scoring: scoring_types(s),
         grad: s.per_query("grad", s.value_dim),
-        shift: s.per_query("shift", dtype="float32"),
-        delta: s.per_query("delta", dtype="float32"),
+        rows: _row_types(s),
         dq: s.per_query("dq", s.dim),
     ) -> None:
         with T.Kernel(T.ceildiv(s.queries, tile_q), s.heads, s.batch) as (m, h, b):
             q_tile, grad_tile = (T.alloc_shared((tile_q, width), dtype) for _ in range(2))
             k_tile, v_tile = (T.alloc_shared((tile_k, width), dtype) for _ in range(2))
-            shifts, deltas = (T.alloc_fragment(tile_q, T.float32) for _ in range(2))
             scores, slopes = (T.alloc_fragment((tile_q, tile_k), T.float32) for _ in range(2))
             d_scores = T.alloc_fragment((tile_q, tile_k), dtype)
             acc = T.alloc_fragment((tile_q, width), T.float32)
             top, key_head = m * tile_q, h // (s.heads // s.key_heads)
-            keys = T.min(s.keys, top + tile_q) if variant.causal else s.keys
+            first, count = key_tiles(s, scoring, top, (tile_q, tile_k))
 
             T.copy(q[b, h, top, 0], q_tile)
             T.copy(grad[b, h, top, 0], grad_tile)
-            T.copy(shift[b, h, top], shifts)
-            T.copy(delta[b, h, top], deltas)
+            own = _load_rows(variant, rows, (b, h, top), T.alloc_fragment, tile_q)
             T.clear(acc)
-            for step in T.Pipelined(count_visits(s, visits, (b, h, m), T.ceildiv(keys, tile_k))):
-                n, is_mixed = visit(s, visits, (b, h, m), step)
+            for step in T.Pipelined(count_visits(s, scoring, (b, h, m), count)):
+                n, is_mixed = visit(s, scoring, (b, h, m), step, first)
                 T.copy(k[b, key_head, n * tile_k, 0], k_tile)
                 T.copy(v[b, key_head, n * tile_k, 0], v_tile)
                 T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(grad_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
-                apply_masks(s, scores, mask, scale, (b, h, top, n * tile_k, is_mixed))
-                for i, j in T.Parallel(tile_q, tile_k):
-                    p = weight(variant, scores[i, j], scale, shifts[i])
-                    slopes[i, j] = p * (slopes[i, j] - deltas[i])
+                at = (b, h, top, n * tile_k, is_mixed)
+                differentiate(s, scoring, (scores, slopes), own, at, keys_first=False)
                 T.copy(slopes, d_scores)
                 T.gemm(d_scores, k_tile, acc)
             for i, j in T.Parallel(tile_q, width):
-                acc[i, j] *= scale
+                acc[i, j] *= scoring.scale
             T.copy(acc, dq[b, h, top, 0])
 
     return attention_dq

@@ -4,37 +4,33 @@ from typing import Any
 
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
-from torch_tilescale.ops.attention.programs_shared import (
-    INFINITY,
-    LOG2_E,
-    Sizes,
-    apply_masks,
+from torch_tilescale.ops.attention.programs_scores import (
+    apply_mask,
     count_visits,
+    key_tiles,
+    prescale,
+    scoring_types,
     visit,
     weight,
 )
+from torch_tilescale.ops.attention.programs_shared import INFINITY, LOG2_E, Sizes
 from torch_tilescale.ops.attention.variant import MOST_SPLITS, Variant
 
 
 @T.macro
-def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, blocks: Any) -> Any:
-    """Softmax-weighted values for one tile of queries, over `blocks` blocks of keys.
-
-    Also returns each row's log-sum-exp. A row that sees no key gets zeros and -inf.
+def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, tiles: Any) -> Any:
+    """Softmax-weighted values for one tile of queries. `tiles` are the first tile of keys and
+    their count. Also returns each row's statistics. A row that sees no key gets zeros and -inf.
     """
-    variant, (tile_q, tile_k), (q, k, v, mask, visits, scale), (b, h, top, first) = (
-        sizes.variant,
-        tile,
-        inputs,
-        at,
-    )
+    variant, (tile_q, tile_k), (q, k, v, scoring) = sizes.variant, tile, inputs
+    (b, h, top), (first, count) = at, tiles
     q_tile = T.alloc_shared((tile_q, variant.width), variant.dtype)
     k_tile = T.alloc_shared((tile_k, variant.width), variant.dtype)
     v_tile = T.alloc_shared((tile_k, variant.width), variant.dtype)
     scores = T.alloc_fragment((tile_q, tile_k), T.float32)
     weights = T.alloc_fragment((tile_q, tile_k), variant.dtype)
     acc = T.alloc_fragment((tile_q, variant.width), T.float32)
-    peak, shift, decay, total, lse = (T.alloc_fragment(tile_q, T.float32) for _ in range(5))
+    peak, shift, decay, total, log_total = (T.alloc_fragment(tile_q, T.float32) for _ in range(5))
     key_head = h // (sizes.heads // sizes.key_heads)
 
     T.copy(q[b, h, top, 0], q_tile)
@@ -42,81 +38,79 @@ def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, blocks: An
     T.clear(total)
     T.fill(peak, -INFINITY)
     line = (b, h, top // tile_q)
-    for step in T.Pipelined(count_visits(sizes, visits, line, blocks)):
-        n, is_mixed = visit(sizes, visits, line, step, first)
+    for step in T.Pipelined(count_visits(sizes, scoring, line, count)):
+        n, is_mixed = visit(sizes, scoring, line, step, first)
         left = n * tile_k
         T.copy(k[b, key_head, left, 0], k_tile)
         T.copy(v[b, key_head, left, 0], v_tile)
         T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
-        apply_masks(sizes, scores, mask, scale, (b, h, top, left, is_mixed))
+        prescale(variant, scoring, scores)
+        apply_mask(sizes, scoring, scores, (b, h, top, left, is_mixed))
         T.reduce_max(scores, shift, dim=1)
         for i in T.Parallel(tile_q):
-            highest = T.max(peak[i], shift[i] if variant.prescaled else shift[i] * scale)
+            highest = T.max(peak[i], shift[i] if variant.prescaled else shift[i] * scoring.scale)
             shift[i] = T.if_then_else(highest == -INFINITY, 0, highest)
             decay[i] = T.exp2((peak[i] - shift[i]) * LOG2_E)
             peak[i] = highest
             total[i] *= decay[i]
         for i, j in T.Parallel(tile_q, tile_k):
-            scores[i, j] = weight(variant, scores[i, j], scale, shift[i])
+            scores[i, j] = weight(variant, scoring, scores[i, j], shift[i])
         T.reduce_sum(scores, total, dim=1, clear=False)
         T.copy(scores, weights)
         for i, j in T.Parallel(tile_q, variant.width):
             acc[i, j] *= decay[i]
         T.gemm(weights, v_tile, acc)
     for i in T.Parallel(tile_q):
-        lse[i] = peak[i] + T.log(total[i])
+        log_total[i] = T.log(total[i])
         total[i] = T.if_then_else(total[i] == 0, 0, 1 / total[i])
     for i, j in T.Parallel(tile_q, variant.width):
         acc[i, j] *= total[i]
-    return acc, lse
+    return acc, peak, log_total
 
 
 def forward_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
-    s = Sizes(variant)
+    s, tile = Sizes(variant), (tile_q, tile_k)
 
     @T.prim_func
     def attention(
         q: s.per_query("q", s.dim),
         k: s.per_key("k", s.dim),
         v: s.per_key("v", s.value_dim),
-        mask: s.mask(),
-        visits: s.visits(),
-        scale: T.float32,
+        scoring: scoring_types(s),
         out: s.per_query("out", s.value_dim),
-        out_lse: s.statistics("lse"),
+        statistics: s.statistics("statistics"),
     ) -> None:
         with T.Kernel(T.ceildiv(s.queries, tile_q), s.heads, s.batch) as (m, h, b):
             top = m * tile_q
-            keys = T.min(s.keys, top + tile_q) if variant.causal else s.keys
-            inputs = (q, k, v, mask, visits, scale)
-            acc, lse = attend(s, (tile_q, tile_k), inputs, (b, h, top, 0), T.ceildiv(keys, tile_k))
+            tiles = key_tiles(s, scoring, top, tile)
+            acc, peak, log_total = attend(s, tile, (q, k, v, scoring), (b, h, top), tiles)
             T.copy(acc, out[b, h, top, 0])
-            T.copy(lse, out_lse[b, h, top])
+            T.copy(peak, statistics[b, h, top : top + tile_q, 0])
+            T.copy(log_total, statistics[b, h, top : top + tile_q, 1])
 
     return attention
 
 
 def decode_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
-    """One tile of queries, against one share of the keys in each block. It is never causal."""
-    s, splits = Sizes(variant), T.dynamic("splits")
+    """One tile of queries, against one share of the keys in each block. It has no band."""
+    s, tile, splits = Sizes(variant), (tile_q, tile_k), T.dynamic("splits")
 
     @T.prim_func
     def attention_decode(
         q: s.per_query("q", s.dim),
         k: s.per_key("k", s.dim),
         v: s.per_key("v", s.value_dim),
-        mask: s.mask(),
-        visits: s.visits(),
-        scale: T.float32,
+        scoring: scoring_types(s),
         parts: s.tensor("parts", s.heads, splits, s.queries, s.value_dim, dtype="float32"),
-        parts_lse: s.tensor("lse", s.heads, splits, s.queries, dtype="float32"),
+        statistics: s.statistics("statistics", splits),
     ) -> None:
         with T.Kernel(splits, s.heads, s.batch) as (split, h, b):
             share = T.ceildiv(T.ceildiv(s.keys, tile_k), splits)
-            inputs = (q, k, v, mask, visits, scale)
-            acc, lse = attend(s, (tile_q, tile_k), inputs, (b, h, 0, split * share), share)
+            tiles = split * share, share
+            acc, peak, log_total = attend(s, tile, (q, k, v, scoring), (b, h, 0), tiles)
             T.copy(acc, parts[b, h, split, 0, 0])
-            T.copy(lse, parts_lse[b, h, split, 0])
+            T.copy(peak, statistics[b, h, split, 0:tile_q, 0])
+            T.copy(log_total, statistics[b, h, split, 0:tile_q, 1])
 
     return attention_decode
 
@@ -128,9 +122,9 @@ def combine_program(variant: Variant) -> Program:
     @T.prim_func
     def attention_combine(
         parts: s.tensor("parts", s.heads, splits, s.queries, s.value_dim, dtype="float32"),
-        parts_lse: s.tensor("parts_lse", s.heads, splits, s.queries, dtype="float32"),
+        of_parts: s.statistics("of_parts", splits),
         out: s.per_query("out", s.value_dim),
-        out_lse: s.statistics("lse"),
+        statistics: s.statistics("statistics"),
     ) -> None:
         with T.Kernel(s.queries, s.heads, s.batch, threads=256) as (row, h, b):
             shares, values = (
@@ -138,19 +132,19 @@ def combine_program(variant: Variant) -> Program:
             )
             peak, total, result = (T.alloc_fragment(variant.width, T.float32) for _ in range(3))
             for j, n in T.Parallel(variant.width, MOST_SPLITS):
-                shares[j, n] = T.if_then_else(n < splits, parts_lse[b, h, n, row], -INFINITY)
+                shares[j, n] = T.if_then_else(n < splits, of_parts[b, h, n, row, 0], -INFINITY)
                 values[j, n] = parts[b, h, n, row, j]
             T.reduce_max(shares, peak, dim=1)
             for j, n in T.Parallel(variant.width, MOST_SPLITS):
-                shares[j, n] = T.if_then_else(
-                    peak[j] == -INFINITY, 0, T.exp2((shares[j, n] - peak[j]) * LOG2_E)
-                )
+                exponent = (shares[j, n] - peak[j]) + of_parts[b, h, n, row, 1]
+                shares[j, n] = T.if_then_else(peak[j] == -INFINITY, 0, T.exp2(exponent * LOG2_E))
                 values[j, n] *= shares[j, n]
             T.reduce_sum(shares, total, dim=1)
             T.reduce_sum(values, result, dim=1)
             for j in T.Parallel(variant.width):
                 out[b, h, row, j] = T.if_then_else(total[j] == 0, 0, result[j] / total[j])
                 if j == 0:
-                    out_lse[b, h, row] = peak[j] + T.log(total[j])
+                    statistics[b, h, row, 0] = peak[j]
+                    statistics[b, h, row, 1] = T.log(total[j])
 
     return attention_combine

@@ -1,9 +1,12 @@
 """Uninitialized results with the strides that the kernels give. Sizes may be symbolic."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from torch_tilescale._torch_private import is_known
+from torch_tilescale.ops.attention import rules
 from torch_tilescale.ops.attention.variant import BLOCK, GROUP_KEYS, GROUP_WORDS
 
 
@@ -15,21 +18,34 @@ def new_gradient(operand: Tensor) -> Tensor:
     return _heads_inside_length(operand, operand.shape[-1])
 
 
-def new_lse(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape[:3], dtype=torch.float32)
+def new_statistics(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
 
 
-def is_worth_packing(mask: Tensor, q: Tensor) -> bool:
-    """A few queries read a boolean mask as it is."""
-    return mask.dtype == torch.bool and not is_known(q.shape[-2] <= BLOCK)
+def new_marks(
+    rule: str, inputs: Sequence[Tensor], shape: Sequence[int], device: torch.device
+) -> Tensor:
+    """There is one row of them if the rule is the same for all queries."""
+    batch, heads, queries, keys = shape
+    rows = _blocks(queries) if varies_by_query(rule, inputs) else 1
+    return torch.empty((batch, heads, rows, _blocks(keys)), dtype=torch.int32, device=device)
+
+
+def varies_by_query(rule: str, inputs: Sequence[Tensor]) -> bool:
+    """Leaving aside its band."""
+    return rules.reads_query(rule) or not all(is_known(x.shape[2] == 1) for x in inputs)
 
 
 def new_packed_mask(mask: Tensor) -> Tensor:
     """See `programs_masks` for what it holds."""
     batch, heads, queries, keys = mask.shape
-    rows = queries + (queries + BLOCK - 1) // BLOCK
+    rows = queries + _blocks(queries)
     words = (keys + GROUP_KEYS - 1) // GROUP_KEYS * GROUP_WORDS
     return mask.new_empty((batch, heads, rows, words), dtype=torch.int32)
+
+
+def _blocks(length: int) -> int:
+    return (length + BLOCK - 1) // BLOCK
 
 
 def _heads_inside_length(like: Tensor, head_size: int) -> Tensor:

@@ -34,7 +34,14 @@ def why_unsupported(
     return None
 
 
-def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Leading:
+def check(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    cap: float | None = None,
+) -> Leading:
     """Raises ArgumentError for arguments that the op does not take."""
     _check_kinds(q, k, v)
     _check_matrices(q, k, v)
@@ -44,6 +51,8 @@ def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | N
         _check_mask(mask, q, scores[-leading.rank :])
     if scale is not None and not math.isfinite(scale):
         raise _refusal(f"scale is {scale}; it must be finite")
+    if cap is not None and not 0 < cap < math.inf:
+        raise _refusal(f"cap is {cap}; it must be finite and positive")
     return leading
 
 

@@ -33,7 +33,7 @@ def gpt2(layers, width):
 @pytest.mark.parametrize(
     ("config", "linears", "length", "place"),
     [
-        pytest.param(llama(1, 64), 8, 16, "cpu", id="llama-cpu"),
+        pytest.param(llama(1, 64), 8, 72, "cpu", id="llama-cpu"),
         pytest.param(llama(2, 512), 15, 300, "cuda", id="llama-cuda", marks=pytest.mark.gpu),
         pytest.param(gpt2(2, 256), 9, 300, "cuda", id="gpt2-cuda", marks=pytest.mark.gpu),
     ],
@@ -54,9 +54,9 @@ def test_linears_and_attention_are_taken(config, linears, length, place, request
     report = explain(model, tokens, labels=tokens)
     taken, _ = count_products(lambda: step(compiled))
     layers = config.num_hidden_layers
-    assert Counter(kernel.op for kernel in report.kernels) == {"gemm": taken, "attention": layers}
+    assert Counter(kernel.op for kernel in report.kernels) == {"gemm": taken, "attention": 2 * layers}
     assert taken == 3 * linears
-    # Only a long mask is packed, and then once for all layers.
-    assert count_attention(lambda: step(compiled)) == (layers, layers, length > 128)
+    # No square mask is built, and one pass over its rule serves all layers.
+    assert count_attention(lambda: step(compiled)) == (layers, layers, 0, 1)
     # Llama finds its rotary angles by an fp32 product.
     assert all("fp32" in declined.summary for declined in report.declined)

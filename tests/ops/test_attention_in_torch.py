@@ -10,12 +10,17 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_tilescale.ops.attention import kernels, why_unsupported
+from torch_tilescale.ops.attention import kernels, rules, why_unsupported
+from torch_tilescale.ops.attention.variant import CAUSAL, PACKED, WINDOW, Input, Mask, Rule, Variant
 from torch_tilescale.runtime.errors import ArgumentError
 
 attention = torch.ops.tilescale.attention
 private_forward = torch.ops.tilescale._attention_forward.default
 private_backward = torch.ops.tilescale._attention_backward.default
+
+
+def scoring(is_causal=False, scale=None):
+    return None, is_causal, scale, 0.0, "", [], []
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -122,8 +127,8 @@ def test_lengths_that_depend_on_data():
 @pytest.mark.parametrize(("queries", "keys"), [(37, 45), (1, 45), (0, 45), (37, 0)])
 def test_fake_results_have_the_real_strides(leaves, queries, keys):
     def layouts(q, k, v):
-        out, lse = private_forward(q, k, v, None, False, None)
-        results = (out, lse, *private_backward(out, q, k, v, out, lse, None, False, None))
+        out, statistics = private_forward(q, k, v, *scoring())
+        results = (out, statistics, *private_backward(out, q, k, v, out, statistics, *scoring()))
         return [(x.shape, x.dtype, x.numel() and x.stride()) for x in results]
 
     operands = [x.detach() for x in leaves(queries, keys)]
@@ -134,12 +139,13 @@ def test_opcheck(leaves, device):
     q, k, v = leaves()
     mask = torch.rand(37, 45, device=device) < 0.7
     with torch.no_grad():
-        out, lse = private_forward(q, k, v, None, True, None)
-    saved = (q.detach(), k.detach(), v.detach(), out, lse)
+        out, statistics = private_forward(q, k, v, *scoring(True))
+    saved = (q.detach(), k.detach(), v.detach(), out, statistics)
     for op, args in [
         (attention.default, (q, k[:1, :1].detach(), v[:1, :1].detach(), mask)),
-        (private_forward, (q, k, v, None, True, 0.3)),
-        (private_backward, (torch.randn_like(out), *saved, None, True, None)),
+        (private_forward, (q, k, v, *scoring(True, 0.3))),
+        (private_backward, (torch.randn_like(out), *saved, *scoring(True))),
+        (attention.default, (*leaves(70), mask[:1])),
     ]:
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
@@ -153,7 +159,7 @@ def test_one_compiled_graph_serves_every_length(leaves, device, backend, monkeyp
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for queries, keys, batch in [(37, 45, 3), (40, 19, 5), (50, 50, 2), (8, 61, 4)]:
+    for queries, keys, batch in [(37, 45, 3), (40, 19, 5), (50, 50, 2), (8, 61, 4), (70, 61, 2)]:
         inputs, mask = leaves(queries, keys, batch), torch.rand(queries, keys, device=device) < 0.7
         assert_same(*(with_gradients(f(*inputs, mask), inputs) for f in (compiled, model)))
     assert counter.frame_count == 1
@@ -185,7 +191,8 @@ def test_aligned_views_and_masks_are_read_in_place(device, kernel_calls):
     grad = torch.randn_like(out)
     out.backward(grad)
     forward, backward = ([x.data_ptr() for x in c if torch.is_tensor(x)] for c in kernel_calls)
-    assert forward == [x.data_ptr() for x in (q, k, v, mask)]
+    assert forward == [x.data_ptr() for x in (q, k, v)]
+    assert kernel_calls[0][-1].inputs[0].data_ptr() == mask.data_ptr()
     assert backward[:5] == [x.data_ptr() for x in (grad, q, k, v, out)]
 
 
@@ -278,8 +285,17 @@ def test_a_cuda_graph_replays_on_new_inputs(queries, keys):
         assert_same(out, attention(*inputs))
 
 
-def test_a_packed_mask_keeps_the_overlapped_schedule():
-    """Its list of tiles and its guarded bits must not look like work on every step."""
-    q = torch.empty(8, 16, 4096, 128, dtype=torch.bfloat16, device="meta")
-    mask = torch.empty(4096, 4096, dtype=torch.bool, device="meta")
-    assert "in turns, stage offsets" in kernels.describe(q, q, q, mask, False, None).choice.summary
+@pytest.mark.parametrize(
+    "mask",
+    [
+        Mask(None, PACKED, listed=True),
+        Mask(
+            CAUSAL, rule=Rule(rules.reading("bool"), (Input("bool", False, True),), 0), listed=True
+        ),
+        Mask(WINDOW),
+    ],
+)
+def test_a_mask_keeps_the_overlapped_schedule(mask):
+    """A list of tiles, and work that only its edges need, must not look like work on every step."""
+    chosen, _, _ = kernels.forward_kernel(Variant("bfloat16", 128, mask), 8, 16, 4096, 4096)
+    assert "in turns, stage offsets" in chosen.member.summary

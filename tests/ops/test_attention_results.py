@@ -187,7 +187,42 @@ def test_a_mask_that_hides_keys_with_the_least_finite_number(device):
     q, k, v = operands(device, 70, 300)
     check(q, k, v, attn_mask=mask)
     mask[5] = torch.finfo(torch.float32).min
-    check(q, k, v, backward=False, attn_mask=mask)
+    check(q, k, v, attn_mask=mask)
+
+
+def test_decode_weighs_its_shares_alike_under_a_huge_bias(device):
+    mask = torch.full((1100,), torch.finfo(torch.float32).min, device=device)
+    check(*operands(device, 1, 1100), attn_mask=mask)
+
+
+def test_a_large_bias_for_each_key_beside_a_query_tail(device):
+    check(*operands(device, 70, 141), attn_mask=torch.arange(141.0, device=device))
+
+
+@pytest.mark.parametrize("dims", [(1, 1, 70, 144), (2, 4, 1, 144), (2, 1, 70, 1)])
+def test_an_expanded_bias(device, dims):
+    mask = random_mask(device, dims, torch.float32).expand(2, 4, 70, 144)
+    check(*operands(device, 70, 144, heads=(4, 2), batch=2), attn_mask=mask)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(150, 141), (1, 1100)])
+def test_a_cap(device, queries, keys):
+    def written_out(q, k, v):
+        scores = 2 * torch.tanh(q.double() @ k.double().mT * 0.3 / 2)
+        return (scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v.double()).to(q.dtype)
+
+    def ours(q, k, v):
+        return torch.ops.tilescale._capped_attention(q, k, v, mask, False, 0.3, 2.0)
+
+    mask, inputs = random_mask(device, (queries, keys)), operands(device, queries, keys)
+    grad, doubles = torch.randn_like(inputs[0]), [x.double() for x in inputs]
+    results = (
+        run(ours, inputs, grad),
+        run(written_out, inputs, grad),
+        run(written_out, doubles, grad),
+    )
+    for name, *versions in zip(NAMES, *results, strict=True):
+        assert_as_accurate(name, *versions)
 
 
 @pytest.mark.parametrize("additive", [False, True])

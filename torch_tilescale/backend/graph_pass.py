@@ -10,7 +10,6 @@ from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.policy import Policy
-from torch_tilescale.backend.shared_masks import share_packed_masks
 from torch_tilescale.runtime.cache import package_hash
 
 _TIMED = "tilescale_timed_candidates"
@@ -27,7 +26,6 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
         log_decision(candidate, reason, backward)
         if reason is None and isinstance(candidate.offer, Call) and not candidate.offer.made:
             _replace(graph, candidate, policy)
-    share_packed_masks(graph)
 
 
 def log_decision(candidate: Candidate, reason: str | None, backward: bool = False) -> None:

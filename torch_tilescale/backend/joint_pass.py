@@ -2,8 +2,10 @@
 
 from torch import fx
 
+from torch_tilescale.backend.mask_recovery import recover_masks
 from torch_tilescale.backend.softmax_axis import hide_other_axes
 
 
 def prepare_graph(graph: fx.Graph) -> None:
     hide_other_axes(graph)
+    recover_masks(graph)

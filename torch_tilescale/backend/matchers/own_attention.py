@@ -1,20 +1,55 @@
 """Attention's own ops in an ATen graph, so that the report names the kernels that will run."""
 
-import torch
-from torch import fx
+import functools
+from typing import Any
 
+import torch
+from torch import Tensor, fx
+
+from torch_tilescale._torch_private import example_size
 from torch_tilescale.backend.candidate import Call, Candidate, dtype_name, shape_text, value
+from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.ops.attention import calls
+from torch_tilescale.ops.attention.scoring import scoring_of
 
 ops = torch.ops.tilescale
 
+# Stands for a size that depends on a tensor's data.
+_TYPICAL_SIZE = 1024
+
 
 def match(node: fx.Node) -> Candidate | None:
-    if node.target == ops._attention_forward.default:
-        (q, k, _, mask, is_causal, *_), describe = node.args, calls.describe_forward
-    else:
+    backward = node.target == ops._attention_backward.default
+    if not backward and node.target != ops._attention_forward.default:
         return None
+    args = (*node.args[1:4], *node.args[6:]) if backward else node.args
+    q, k, _, mask, is_causal, _, cap, rule, *_ = args
     facts = [f"attention {dtype_name(value(q).dtype)} {shape_text(value(q))}"]
     facts[0] += f" on {shape_text(value(k))}"
-    facts += ["causal"] * bool(is_causal) + ["masked"] * (mask is not None)
-    return Candidate((node,), ", ".join(facts), Call("attention", node.args, describe, made=True))
+    facts += ["causal"] * bool(is_causal) + ["capped"] * bool(cap)
+    facts += ["masked by a rule"] if rule else ["masked"] * (mask is not None)
+    describe = functools.partial(_describe, args, backward)
+    return Candidate((node,), ", ".join(facts), Call("attention", (), describe, made=True))
+
+
+def _describe(args: tuple[fx.node.Argument, ...], backward: bool) -> KernelSpec | None:
+    from torch_tilescale.ops.attention import kernels
+
+    traced: Any = fx.map_arg(args, _as_traced)
+    q, k, v, *scoring = traced
+    if calls.any_empty(q, k, v):
+        return None
+    return kernels.describe(q, k, v, scoring_of(q, k, *scoring), backward)
+
+
+def _as_traced(node: fx.Node) -> Any:
+    found = node.meta["val"]
+    if not isinstance(found, Tensor):
+        return _size(found)
+    shape, strides = list(map(_size, found.shape)), list(map(_size, found.stride()))
+    return torch.empty_strided(shape, strides, dtype=found.dtype, device="meta")
+
+
+def _size(size: int) -> int:
+    known = example_size(size)
+    return _TYPICAL_SIZE if known is None else known

@@ -1,0 +1,168 @@
+"""Hands attention the rule by which the graph builds its mask, so that nothing builds it."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from torch_tilescale._torch_private import is_certain
+from torch_tilescale._torch_private.aten_graphs import fake_mode_of
+from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.mask_reading import Integer, Source, read_mask
+from torch_tilescale.backend.same_values import SameValues
+from torch_tilescale.ops.attention import rules
+from torch_tilescale.ops.attention.folding import has_many_queries
+from torch_tilescale.ops.expression import terms, text
+from torch_tilescale.ops.expression.simplify import choices, simplified
+from torch_tilescale.ops.expression.terms import INPUT, Term
+
+aten, ops = torch.ops.aten, torch.ops.tilescale
+
+# A key whose bias is this far below its row's highest has no weight. Models hide keys by the least
+# finite number, which in float16 is -65504.
+NEGLIGIBLE = 60000.0
+
+
+class _Recovered(NamedTuple):
+    marks: fx.Node | None
+    rule: str
+    inputs: list[fx.Node]
+    numbers: list[fx.Node]
+
+
+def recover_masks(graph: fx.Graph) -> None:
+    """Layers with the same mask share whatever pass it needs, as do forward and backward."""
+    targets = (ops._attention_forward.default, ops._attention_backward.default)
+    calls = [node for node in graph.nodes if node.target in targets]
+    if not calls:
+        return
+    same = SameValues(graph)
+    made: dict[Hashable, _Recovered | None] = {}
+    for call in calls:
+        args: Any = call.args
+        q, k = args[:2] if call.target == targets[0] else args[1:3]
+        *operands, mask, is_causal, scale, cap, rule, inputs, _ = args
+        source = _as_given(mask, rule, inputs)
+        if source is None or not has_many_queries(value(q)):
+            continue
+        shape = (*value(q).shape[:3], value(k).size(2))
+        key = same.first(source), is_causal, str(shape)
+        if key not in made:
+            with graph.inserting_before(call):
+                made[key] = _Builder(call, q, k).recover(source, is_causal, same)
+        if found := made[key]:
+            call.args = (*operands, found.marks, is_causal, scale, cap, *found[1:])
+        else:
+            call.args = (*operands, same.first(mask), *args[-6:])
+        _note_arguments(call)
+    graph.eliminate_dead_code()
+
+
+def _as_given(mask: fx.Node | None, rule: str, inputs: list[fx.Node]) -> fx.Node | None:
+    """The four-dimensional mask that the public op was given."""
+    if rule:
+        return inputs[0] if inputs and rule == rules.reading(text.parse(rule)[0].dtype) else None
+    if mask is not None and mask.target == ops._pack_mask.default:
+        return mask.all_input_nodes[0]
+    return (
+        mask
+        if mask is not None and value(mask).dtype != torch.int32 and value(mask).dim() == 4
+        else None
+    )
+
+
+def _note_arguments(call: fx.Node) -> None:
+    """Inductor gives a custom op's operands the strides that this records."""
+    call.meta["eager_input_vals"] = fx.map_arg((call.args, {}), lambda node: node.meta["val"])
+
+
+class _Builder:
+    def __init__(self, call: fx.Node, q: fx.Node, k: fx.Node) -> None:
+        self._call, self._q, self._k = call, q, k
+
+    def recover(self, mask: fx.Node, is_causal: bool, same: SameValues) -> _Recovered | None:
+        if (reading := read_mask(mask, same)) is None:
+            return None
+        result = _as_boolean(simplified(reading.result))
+        if len(terms.in_order([result])) > text.MOST_STEPS // 2:  # Room for what follows.
+            return None
+        inputs = [self._input(source) for source in reading.sources]
+        if result.dtype != "bool" and not is_causal:
+            highest = self._add(aten.amax.default, mask, [-1], True)
+            result = _without_negligible(result, terms.leaf(INPUT, result.dtype, len(inputs)))
+            inputs.append(highest)
+        rule, numbers = text.write([result]), list(reading.numbers)
+        if rules.divide(result)[2] is None:
+            return _Recovered(None, rule, inputs, numbers)
+        steps = terms.in_order([result])
+        shape = [
+            self._size(axis)
+            if axis > 1
+            or index in steps
+            or not all(is_certain(value(x).size(axis) == 1) for x in inputs)
+            else 1
+            for axis, index in enumerate((rules.BATCH, rules.HEAD, rules.QUERY, rules.KEY))
+        ]
+        device = value(self._q).device
+        marks = self._add(ops._mark_tiles.default, rule, inputs, numbers, shape, is_causal, device)
+        _note_arguments(marks)
+        return _Recovered(marks, rule, inputs, numbers)
+
+    def _input(self, source: Source) -> fx.Node:
+        """A view of the source that broadcasts to the scores."""
+        node, place = source
+        for dim, (axis, starts) in enumerate(place):
+            for start in starts:
+                node = self._add(aten.slice.Tensor, node, dim, start)
+            length = 1 if axis is None else self._size(axis)
+            if not is_certain(value(node).size(dim) == _example(length)):
+                node = self._add(aten.slice.Tensor, node, dim, 0, length)
+        axes = [position.axis for position in place]
+        if fixed := [dim for dim, axis in enumerate(axes) if axis is None]:
+            node = self._add(aten.squeeze.dims, node, fixed)
+        present = [axis for axis in axes if axis is not None]
+        if present != sorted(present):
+            node = self._add(
+                aten.permute.default, node, [present.index(a) for a in sorted(present)]
+            )
+        for axis in sorted({0, 1, 2, 3} - set(present)):
+            node = self._add(aten.unsqueeze.default, node, axis)
+        return node
+
+    def _size(self, axis: int) -> Integer:
+        tensor, dim = (self._k, 2) if axis == 3 else (self._q, axis)
+        size = value(tensor).size(dim)
+        return size if isinstance(size, int) else self._add(aten.sym_size.int, tensor, dim)
+
+    def _add(self, target: Any, *args: Any) -> fx.Node:
+        node = self._call.graph.call_function(target, args)
+        with fake_mode_of(value(self._q)):
+            node.meta["val"] = target(*fx.map_arg(args, _example))
+        for fact in ("stack_trace", "partitioner_tag"):
+            if fact in self._call.meta:
+                node.meta[fact] = self._call.meta[fact]
+        return node
+
+
+def _example(arg: Integer) -> Any:
+    return arg.meta["val"] if isinstance(arg, fx.Node) else arg
+
+
+def _as_boolean(result: Term) -> Term:
+    """A bias that is 0 or hides the key, as a condition. A finite one hides a key only where some
+    other is seen."""
+    values = None if result.dtype == "bool" else choices(result)
+    if values is None or not all(x == 0 or x <= -NEGLIGIBLE for x in values):
+        return result
+    seen = simplified(terms.apply("eq", "bool", result, terms.constant(result.dtype, 0)))
+    return seen if set(values) <= {0, -math.inf} or rules.sees_first_key(seen) else result
+
+
+def _without_negligible(bias: Term, highest: Term) -> Term:
+    """Lets tiles be skipped that a finite number hides."""
+    bias, highest = terms.cast("float32", bias), terms.cast("float32", highest)
+    least = terms.apply("sub", "float32", highest, terms.constant("float32", NEGLIGIBLE))
+    is_below = terms.apply("lt", "bool", bias, least)
+    return terms.apply("where", "float32", is_below, terms.constant("float32", -math.inf), bias)
