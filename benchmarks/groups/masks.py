@@ -33,7 +33,7 @@ MASKS = {"opaque": _opaque, "built in the graph": _built_in_the_graph}
 
 
 def measure(case: str, problem: Problem, mask: str, device: str = "cuda") -> Iterator[Result]:
-    """Each call pays for the pass over its mask, which a model's layers would share."""
+    """Each call pays for any pass over its mask, which a model's layers would share."""
     q, k, v, _ = operands(problem, device)
     calls: timing.Contenders = {
         "TileScale": MASKS[mask](q, k, v),

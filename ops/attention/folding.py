@@ -31,7 +31,7 @@ def attention(
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
     if attn_mask is not None and attn_mask.dim() > 3 and len(batch) > 1:
         attn_mask = _fold_mask(attn_mask, batch)
-    rule, inputs = "", []
+    rule, inputs = "", list[Tensor]()
     if attn_mask is not None and has_many_queries(q):
         attn_mask, rule, inputs = _prepare_mask(attn_mask, q.size(2), k.size(2))
     forward = _ops._attention_forward.default

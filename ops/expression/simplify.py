@@ -37,7 +37,8 @@ def simplified(result: Term) -> Term:
 
 def choices(term: Term) -> list[Number] | None:
     """The values of a term that only chooses between a few constants, or None."""
-    found, pending = [], [term]
+    found: list[Number] = []
+    pending = [term]
     while pending and len(found) <= _MOST_CHOICES:
         term = pending.pop()
         if term.op == "where":

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from benchmarks import timing
-from benchmarks.groups import attention, masks, overlap
+from benchmarks.groups import attention, masked, masks, overlap
 from benchmarks.groups.attention import Problem
 
 CAUSAL = Problem(2, 4, 2, 160, 64, causal=True)
@@ -67,3 +67,10 @@ def test_cases_whose_peers_are_our_own_kernels(measure, peers, monkeypatch):
     monkeypatch.setattr(timing, "compare", lambda calls, rounds: dict.fromkeys(calls, 2.0))
     (result,) = measure("case", CAUSAL, device="cpu")
     assert list(result.peers) == peers
+
+
+def test_a_masked_case(monkeypatch):
+    monkeypatch.setenv("TILESCALE_EMULATE", "1")
+    problem = Problem(2, 2, 2, 160, 64)
+    (result,) = masked.measure("case", "window of a quarter", True, problem, "cpu")
+    assert result.ratio == 1.5
