@@ -10,6 +10,7 @@
 #include "device/mbarrier.cuh"
 #include "device/memory.cuh"
 #include "device/cluster.cuh"
+#include "device/launch_control.cuh"
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
 #endif

@@ -12,6 +12,8 @@ TMA_MAX_BOX = 256
 TMA_MAX_RANK = 5
 # A larger cluster than the portable one needs the driver's leave.
 PORTABLE_CLUSTER, LARGEST_CLUSTER = 8, 16
+# It has cluster launch control, and no wgmma.
+BLACKWELL = "sm_100a"
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
+from torch_tilescale.lowering.passes.signals import expand_multicasts, expose_buffers
 from torch_tilescale.lowering.passes.synchronize import synchronize
 from torch_tilescale.lowering.printer import print_cuda
 from torch_tilescale.lowering.schedule.ranking import Ranker
@@ -56,7 +57,9 @@ def verify_schedule(program: Program) -> Program:
 
 ANALYSES: tuple[Pass, ...] = (
     check,  # shapes, types and regions are sound
-    check_clusters,  # the blocks of a cluster reach its reductions together
+    expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
+    check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
+    expose_buffers,  # the program's own synchronization lists what it may be guarding
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine
@@ -111,7 +114,7 @@ def emit(program: Program) -> KernelSpec:
     return KernelSpec(
         name=program.name,
         source=print_cuda(program, [variable for variable, _ in arguments]),
-        arch=H100.arch,
+        arch=program.arch,
         params=tuple(_parameter(program, param) for param in program.params),
         args=tuple(arg for _, arg in arguments),
         blocks=_size(program, program.blocks),

@@ -8,6 +8,7 @@
 #include "mbarrier.h"
 #include "memory.h"
 #include "cluster.h"
+#include "launch_control.h"
 #include "tma.h"
 #include "wgmma.h"
 #include "entry.h"

@@ -1,11 +1,12 @@
 """Short ways to write low-level statements."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Call, For, If, Stmt, Store
-from torch_tilescale.lowering.ir.scalar import Expr
+from torch_tilescale.lowering.ir.scalar import Expr, Var
 
 
 def do(primitive: str, *args: Expr | int) -> Call:
@@ -19,6 +20,13 @@ def value_of(primitive: str, *args: Expr | int, dtype: str = "int32") -> Expr:
 
 def elected() -> Expr:
     return value_of("elect_one", dtype="bool")
+
+
+def rank_in_cluster(axes: Sequence[Var], cluster_dims: Sequence[int]) -> Expr:
+    terms = enumerate(zip(axes, cluster_dims, strict=False))
+    return scalar.lift(
+        sum(axis % width * math.prod(cluster_dims[:n]) for n, (axis, width) in terms)
+    )
 
 
 def registers(name: str, count: int = 1, dtype: str = "int32") -> Buffer:

@@ -13,6 +13,7 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.launch import SharedBlock, TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.shared import SharedLayout
+from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.outline import Space
 from torch_tilescale.lowering.schedule.plan import Plan
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 Engine = Literal["tma", "cp_async", "sync"]
 # A NaN loses to a number in "max" and "min", and wins in their other forms.
 Operator = Literal["sum", "max", "min", "max_or_nan", "min_or_nan"]
+# The primitive that reads a TryCancel's answer.
+CANCELLED_BLOCK = "cancelled_block"
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,13 +126,15 @@ class Store(Stmt):
 @dataclass(frozen=True, eq=False)
 class Copy(Stmt):
     """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use.
-    With `atomic`, the elements are added to `dst`'s."""
+    With `atomic`, the elements are added to `dst`'s. The ranks in `mask` all get the tile that
+    the lowest of them names."""
 
     src: Region
     dst: Region
     prefer: Engine | None = None
     engine: Engine = "tma"
     atomic: bool = False
+    mask: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +172,66 @@ class ClusterReduce(Stmt):
 
     fragments: tuple[Buffer, ...]
     operators: tuple[Operator, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Signalling(Stmt):
+    """Synchronization that the program writes itself. Others may use the `exposed` buffers at
+    any such statement, so each counts as reading and writing them all."""
+
+    exposed: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterBarrier(Signalling):
+    arrives: bool
+    waits: bool
+    relaxed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(Signalling):
+    """Each thread arrives on an mbarrier, its own block's or `rank`'s, or expects `bytes` on it."""
+
+    barrier: Region
+    arrives: bool
+    bytes: Expr | None = None
+    rank: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Await(Signalling):
+    barrier: Region
+    parity: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class RemoteCopy(Signalling):
+    """`dst` and `barrier`, which gets one arrival when the tile is there, are block `rank`'s."""
+
+    src: Region
+    dst: Region
+    rank: Expr
+    barrier: Region | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Multicast(Signalling):
+    """The ranks in `mask` wait on `barrier` for a tile that the lowest of them loads by TMA."""
+
+    src: Region
+    dst: Region
+    mask: int
+    barrier: Region
+
+
+@dataclass(frozen=True, eq=False)
+class TryCancel(Signalling):
+    """Asks for the work of a cluster that has not started. The answer lands in `dst`."""
+
+    dst: Region
+    barrier: Region
+    multicast: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,11 +345,12 @@ class Boundary(Stmt):
 @dataclass(frozen=True)
 class Access:
     """`by` is the agent. "apart" accesses cannot disturb each other: atomics, or each warp in its
-    own part. A "handoff" gives a pipeline's slot to the other side."""
+    own part. A "handoff" gives a pipeline's slot to the other side. The "cluster" barrier takes
+    in every thread, so it needs no barrier around it."""
 
     buffer: str
     writes: bool
-    by: Literal["threads", "apart", "tma", "wgmma", "handoff"] = "threads"
+    by: Literal["threads", "apart", "tma", "wgmma", "handoff", "cluster"] = "threads"
     as_producer: bool = False
 
 
@@ -318,7 +384,8 @@ class Comment(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A kernel at any stage. Tracing fills the fields down to the schedule, and passes the rest."""
+    """A kernel at any stage. Tracing fills the fields down to the schedule, and passes the rest.
+    `barriers` gives the arrival counts of the program's own mbarriers."""
 
     name: str
     params: tuple[Buffer | Var, ...]
@@ -332,6 +399,8 @@ class Program:
     where: Location | None = None
     cluster_dims: tuple[int, ...] = ()
     blocks_per_sm: int | None = None
+    barriers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    arch: str = H100.arch
     written_layouts: Mapping[str, tuple[FragmentLayout, Location | None]] = field(
         default_factory=dict
     )

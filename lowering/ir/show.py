@@ -19,6 +19,7 @@ from torch_tilescale.lowering.ir.nodes import (
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, tirx, tvm
+from torch_tilescale.lowering.machine import H100
 
 _SYMBOLS = {
     tirx.Add: "+",
@@ -133,6 +134,8 @@ def show(program: Program) -> str:
     ]
     lines += [f"clusters of {program.cluster_dims}"] * bool(program.cluster_dims)
     lines += [f"{program.blocks_per_sm} blocks a multiprocessor"] * bool(program.blocks_per_sm)
+    lines += [f"for {program.arch}"] * (program.arch != H100.arch)
+    lines += [f"barriers {name}: {counts}" for name, counts in program.barriers.items()]
     lines += [f"layout {name}: {layout}" for name, (layout, _) in program.written_layouts.items()]
     for buffer in program.buffers.values():
         strides = f" strides {show_value(buffer.strides)}" if buffer.strides else ""

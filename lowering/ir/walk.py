@@ -15,12 +15,16 @@ from torch_tilescale.lowering.ir.nodes import (
     Gemm,
     If,
     Let,
+    Multicast,
     Reduce,
     Region,
+    RemoteCopy,
     Role,
     Scan,
+    Signalling,
     Stmt,
     Store,
+    TryCancel,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 
@@ -156,6 +160,10 @@ def own_reads(stmt: Stmt) -> set[str]:
         names.add(stmt.buffer.name)
     elif isinstance(stmt, ClusterReduce):
         names |= own_writes(stmt)
+    elif isinstance(stmt, Signalling):
+        names |= own_writes(stmt)
+        if isinstance(stmt, (RemoteCopy, Multicast)):
+            names.add(stmt.src.buffer.name)
     return names
 
 
@@ -173,6 +181,9 @@ def target(stmt: Stmt) -> Region | None:
 def own_writes(stmt: Stmt) -> set[str]:
     if isinstance(stmt, ClusterReduce):
         return {fragment.name for fragment in stmt.fragments}
+    if isinstance(stmt, Signalling):
+        filled = [stmt.dst.buffer] if isinstance(stmt, (RemoteCopy, Multicast, TryCancel)) else []
+        return {buffer.name for buffer in (*stmt.exposed, *filled)}
     region = target(stmt)
     return {region.buffer.name} if region else set()
 

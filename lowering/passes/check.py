@@ -9,27 +9,36 @@ from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import (
+    CANCELLED_BLOCK,
     Body,
+    ClusterBarrier,
     ClusterReduce,
     Copy,
     Fill,
     For,
     Gemm,
     If,
+    Multicast,
     Parallel,
     Program,
     Reduce,
     Region,
+    RemoteCopy,
     Scan,
+    Signalling,
     Stmt,
     Store,
+    TryCancel,
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
-from torch_tilescale.lowering.machine import WGMMA_DEPTH, WGMMA_ROWS
+from torch_tilescale.lowering.machine import BLACKWELL, WGMMA_DEPTH, WGMMA_ROWS
 
-TILE_OPERATIONS = (Copy, Fill, Gemm, Scan, Reduce, ClusterReduce, Parallel)
+TILE_OPERATIONS = (
+    *(Copy, Fill, Gemm, Scan, Reduce, Parallel),
+    *(ClusterReduce, ClusterBarrier, RemoteCopy, Multicast),
+)
 
 
 def check(program: Program) -> Program:
@@ -56,7 +65,7 @@ def _check_body(
 ) -> None:
     """`taken` gives the values that loop indices are sure to have at each of these statements."""
     for stmt in body:
-        if in_parallel and isinstance(stmt, TILE_OPERATIONS):
+        if in_parallel and isinstance(stmt, (*TILE_OPERATIONS, Signalling)):
             raise ProgramError("A T.Parallel loop can hold only scalar statements.", stmt.where)
         elements = _elements(program, stmt)
         certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
@@ -69,7 +78,8 @@ def _check_body(
                     "or by element inside T.Parallel.",
                     stmt.where,
                 )
-        if isinstance(stmt, (Copy, Scan)):
+        _check_target(program, stmt)
+        if isinstance(stmt, (Copy, Scan, RemoteCopy)):
             _check_copy(stmt)
         elif isinstance(stmt, Gemm):
             _check_gemm(stmt)
@@ -125,7 +135,24 @@ def _check_inside(bounds: Bounds, stmt: Stmt, region: Region, taken: Mapping[Var
             )
 
 
-def _check_copy(stmt: Copy | Scan) -> None:
+def _check_target(program: Program, stmt: Stmt) -> None:
+    if program.arch == BLACKWELL:
+        if isinstance(stmt, Gemm):
+            raise ProgramError(f"T.gemm needs Hopper's wgmma, which {BLACKWELL} lacks.", stmt.where)
+    elif isinstance(stmt, TryCancel) or any(map(_reads_an_answer, walk.expressions(stmt))):
+        raise ProgramError(
+            f"Cluster launch control needs {BLACKWELL}, and the target is {program.arch}.",
+            stmt.where,
+            details=f'Compile with target="{BLACKWELL}", or give each tile a block of the grid.',
+        )
+
+
+def _reads_an_answer(expr: Expr) -> bool:
+    calls = (node for node in scalar.nodes(expr) if isinstance(node, tvm.ir.Call))
+    return any(getattr(call.args[0], "value", "") == f"ts::{CANCELLED_BLOCK}" for call in calls)
+
+
+def _check_copy(stmt: Copy | Scan | RemoteCopy) -> None:
     src, dst = stmt.src, stmt.dst
     if src.shape != dst.shape:
         raise ProgramError(

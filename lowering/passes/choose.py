@@ -65,7 +65,7 @@ class _Lister:
         for tier, may_spill in [(tier, last) for last in (False, True) for tier in tiers]:
             for draft in tier:
                 try:
-                    self._add(draft, may_spill)
+                    self._add(replace(draft, may_persist=not self._outline.exposed), may_spill)
                 except CompileError as error:
                     errors[draft] = error
             if self._candidates:
@@ -161,6 +161,9 @@ class _Lister:
         reused = [axis for axis in axes if any(axis not in load.axes for load in loads)]
         facts = [draft.describe(), *[f"depth {_depth(plan)}"] * bool(schedule.pipelines)]
         facts.append(f"store depth {schedule.store_depth}")
+        if self._outline.exposed:
+            self._candidates.append(Candidate(", ".join(facts), schedule, resident, core))
+            return
         uneven = any(node.is_loop and 0 in node.axes for node in self._outline.root.walk())
         panel = _PANEL_TILES if len(reused) == 2 and not uneven else 0
         in_order = replace(schedule.grid, panel=panel, paired=uneven and draft.specialized)

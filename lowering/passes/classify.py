@@ -60,6 +60,10 @@ def classify_copies(program: Program) -> Program:
     return replace(program, body=_Classifier(program).body(program.body, ()), copied=copied)
 
 
+def engine_of(program: Program, load: Copy) -> Engine:
+    return _Classifier(program).engine(load, ())
+
+
 class _Classifier:
     def __init__(self, program: Program) -> None:
         self._program, self._bounds = program, Bounds(program)
@@ -68,13 +72,13 @@ class _Classifier:
     def body(self, body: Body, loops: tuple[Stmt, ...]) -> Body:
         def one(stmt: Stmt) -> Stmt:
             if isinstance(stmt, Copy):
-                return replace(stmt, engine=self._engine(stmt, loops))
+                return replace(stmt, engine=self.engine(stmt, loops))
             inner = (*loops, stmt) if isinstance(stmt, (For, While)) else loops
             return walk.map_bodies(stmt, lambda nested: self.body(nested, inner))
 
         return tuple(map(one, body))
 
-    def _engine(self, copy: Copy, loops: tuple[Stmt, ...]) -> Engine:
+    def engine(self, copy: Copy, loops: tuple[Stmt, ...]) -> Engine:
         obstacles = {
             "tma": self._against_tma(copy, loops),
             "cp_async": self._against_cp_async(copy),

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from torch_tilescale.lowering.dtypes import working_dtype
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.build import registers
 from torch_tilescale.lowering.ir.nodes import Buffer, ClusterReduce, Program, Reduce, Scan, Stmt
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.lines import lines_of, stretches_of, warps_of
@@ -23,7 +22,7 @@ CLUSTER_SLOTS = 3
 
 @dataclass(frozen=True)
 class Ring:
-    """Each team has `slots` slots of `size` elements in `buffer`, and `position` counts them."""
+    """Each team has `slots` slots of `size` elements in `buffer`."""
 
     name: str
     dtype: str
@@ -44,10 +43,6 @@ class Ring:
     def barriers(self) -> Buffer:
         count = scalar.const(self.teams * self.slots)
         return Buffer(f"{self.name}.full", "uint64", (count,), "shared")
-
-    @property
-    def position(self) -> Buffer:
-        return registers(f"{self.name}.position")
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torch_tilescale.lowering.passes.handshakes import arrivals, barriers
 from torch_tilescale.lowering.passes.role_code import RoleCode
 from torch_tilescale.lowering.schedule.budgets import entry_registers, warpgroup_budgets
 from torch_tilescale.lowering.schedule.model import WSRole
-from torch_tilescale.lowering.select import reduce_cluster
+from torch_tilescale.lowering.select import reduce_cluster, signals
 
 
 def materialize(program: Program) -> Program:
@@ -60,7 +60,8 @@ class _Materializer:
         for exchanges in self._program.exchanges.values():
             self._buffers.update({buffer.name: buffer for buffer in exchanges.buffers})
             body += reduce_cluster.initialize_barriers(exchanges)
-        if not body:
+        body += signals.initialize_barriers(self._program)
+        if not body and not signals.reaches_peers(self._program, self._program.body):
             return ()
         meet = ["sync_block"]
         if self._order.cluster > 1:

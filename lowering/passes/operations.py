@@ -13,6 +13,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import (
+    Await,
     Body,
     Buffer,
     Copy,
@@ -26,8 +27,10 @@ from torch_tilescale.lowering.ir.nodes import (
     Reduce,
     Region,
     Scan,
+    Signalling,
     Stmt,
     Store,
+    TryCancel,
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
@@ -166,7 +169,7 @@ class _Splitter:
             (only,) = stmt.body
             if only.id is None and (not isinstance(only, If) or only.otherwise):
                 stmt = replace(only, id=stmt.id)
-        if isinstance(stmt, If) and not stmt.otherwise and stmt.id is None:
+        if isinstance(stmt, If) and not (stmt.otherwise or stmt.id or _signals_by_hand(stmt)):
             yield from self._guard_each(stmt)
             return
         if isinstance(stmt, For):
@@ -192,7 +195,15 @@ def _moved(src: Region, dst: Region, stmt: Stmt) -> list[Stmt]:
     return [] if src is dst else [Copy(src, dst, engine="sync", where=stmt.where)]
 
 
+def _signals_by_hand(stmt: Stmt) -> bool:
+    """Such threads may be waiting for each other, so no barrier may come between their steps."""
+    inner = list(walk.walk([stmt]))
+    return any(isinstance(s, Signalling) for s in inner) and not any(map(_is_collective, inner))
+
+
 def _describe(stmt: Stmt) -> str:
+    if isinstance(stmt, Signalling):
+        return type(stmt).__name__.lower()
     if isinstance(stmt, For):
         return f"loop_{stmt.var.name}"
     if isinstance(stmt, While):
@@ -209,6 +220,12 @@ def _seal_divergence(variation: Variation, thread: Var, body: Body) -> Body:
     def sealed(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Parallel):
             return stmt
+        if isinstance(stmt, TryCancel):
+            raise ProgramError(
+                "Every thread would cancel a cluster here, and only one answer would be kept.",
+                stmt.where,
+                details="Put it under `if T.get_thread_binding() == 0`.",
+            )
         if THREAD not in variation.of(walk.expressions(stmt)):
             return walk.map_bodies(stmt, lambda inner: _seal_divergence(variation, thread, inner))
         if _is_collective(stmt):
@@ -223,7 +240,22 @@ def _seal_divergence(variation: Variation, thread: Var, body: Body) -> Body:
         inner = walk.transform((stmt,), lambda s: [replace(s, id=None)])
         return Group(inner, divergent=True, id=name, where=stmt.where)
 
-    return tuple(map(sealed, body))
+    return _side_by_side(tuple(map(sealed, body)))
+
+
+def _side_by_side(body: Body) -> Body:
+    """Neighbouring branches that signal by hand may be two ends of one exchange. They become one
+    operation, since a barrier between them would keep the second from ever starting."""
+    joined: list[Stmt] = []
+    for stmt in body:
+        match joined[-1:], stmt:
+            case [Group(divergent=True) as first], Group(
+                divergent=True, id=GivenId()
+            ) as second if _signals_by_hand(first) and _signals_by_hand(second):
+                joined[-1] = replace(first, body=first.body + second.body)
+            case _:
+                joined.append(stmt)
+    return tuple(joined)
 
 
 def _is_collective(stmt: Stmt) -> bool:
@@ -253,7 +285,8 @@ def _check_private_work(branch: Stmt, one_thread: bool) -> None:
             )
         if (region := walk.target(stmt)) and region.buffer.space == "shared":
             stores.setdefault(region.buffer.name, set()).add(show_value(region.origin))
-    for stmt in () if one_thread else walk.walk(walk.children(branch)):
+    ordered = one_thread or any(isinstance(stmt, Await) for stmt in walk.walk([branch]))
+    for stmt in () if ordered else walk.walk(walk.children(branch)):
         read = [(load.source.name, tuple(load.indices)) for load in walk.own_loads(stmt)]
         read += [(stmt.src.buffer.name, stmt.src.origin)] if isinstance(stmt, Copy) else []
         for name, indices in read:

@@ -10,6 +10,7 @@ from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import (
     Body,
     Buffer,
+    ClusterBarrier,
     Copy,
     Fill,
     For,
@@ -19,6 +20,8 @@ from torch_tilescale.lowering.ir.nodes import (
     Program,
     Reduce,
     Scan,
+    Signal,
+    Signalling,
     Stmt,
     Store,
     While,
@@ -67,6 +70,7 @@ def outline_of(program: Program) -> Outline:
         trips=1,
     )
     buffers = program.buffers
+    signalling = [stmt for stmt in walk.walk(program.body) if isinstance(stmt, Signalling)]
     return Outline(
         root,
         {name: storage(buffer) for name, buffer in buffers.items()},
@@ -74,6 +78,8 @@ def outline_of(program: Program) -> Outline:
         program.threads,
         {name: tensor_bytes(b) for name, b in buffers.items() if b.space == "global"},
         program.cluster,
+        tuple(b.name for stmt in signalling[:1] for b in stmt.exposed if b.space == "shared"),
+        any(isinstance(stmt, ClusterBarrier) for stmt in signalling),
     )
 
 
@@ -159,7 +165,7 @@ class _Outliner:
     def _is_per_thread(self, stmt: Stmt) -> bool:
         if any(self._program.thread in scalar.variables(e) for e in walk.expressions(stmt)):
             return True
-        if isinstance(stmt, Store) and stmt.atomic:
+        if isinstance(stmt, Signal) or (isinstance(stmt, Store) and stmt.atomic):
             return True
         if isinstance(stmt, Parallel):
             inner = [e for child in walk.walk(stmt.body) for e in walk.expressions(child)]

@@ -11,6 +11,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Body,
     Boundary,
     Call,
+    ClusterBarrier,
     ClusterReduce,
     Copy,
     Declare,
@@ -26,6 +27,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Reduce,
     Role,
     Scan,
+    Signalling,
     Stmt,
     Store,
     While,
@@ -34,7 +36,7 @@ from torch_tilescale.lowering.ir.scalar import tirx
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_width
 from torch_tilescale.lowering.schedule.shared_memory import staging_name
-from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, tma, vectors
+from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, signals, tma, vectors
 from torch_tilescale.lowering.select.elementwise import Scalars, lower_fill
 from torch_tilescale.lowering.select.parallel import lower_parallel
 from torch_tilescale.lowering.select.reduce import lower_reduce
@@ -51,10 +53,9 @@ def select_instructions(program: Program) -> Program:
             return [stmt]
         site = Site(program, bounds, needs, stmt)
         body = _lower_body(site, stmt.body)
-        counters = [ring.position for ring in site.exchanges.rings]
-        needs.buffers.update({counter.name: counter for counter in counters})
+        counters = needs.counters.get(stmt.name, {}).values()
         start = (new for counter in counters for new in (Declare(counter), assign(counter, 0)))
-        body = reduce_cluster.with_late_meeting(site, (*start, *body))
+        body = reduce_cluster.with_late_meeting(site, (*start, *body, *signals.last_meeting(site)))
         if staging_name(stmt.name) in needs.buffers:  # Shared memory must outlast its readers.
             body += (do("tma_store_wait_read<0>"),)
         return [replace(stmt, body=body)]
@@ -114,6 +115,10 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         operands = {region.buffer.name for region in (stmt.a, stmt.b, stmt.c)}
         accesses = [replace(a, by="wgmma") if a.buffer in operands else a for a in accesses]
         return _block(site, stmt, lower_gemm(site, stmt), accesses)
+    if isinstance(stmt, Signalling):
+        if isinstance(stmt, ClusterBarrier):
+            accesses = [replace(a, by="cluster") for a in accesses]
+        return _block(site, stmt, signals.lower_signalling(site, stmt), accesses)
     only_added = _only_added_to(stmt)
     accesses = [replace(a, by="apart") if a.buffer in only_added else a for a in accesses]
     if isinstance(stmt, Parallel):

@@ -193,7 +193,9 @@ class _Synchronizer:
 
     def _prepare(self, block: Block, state: _State) -> tuple[Body, _State]:
         body, state = self._wait(state, self._in_the_way(block, state))
-        common = [a for a in block.accesses if self._is_common(a) and a.by != "handoff"]
+        common = [
+            a for a in block.accesses if self._is_common(a) and a.by not in ("handoff", "cluster")
+        ]
         fence = any(
             name == access.buffer or (name, access.buffer) in self._aliases
             for access in common
@@ -244,7 +246,7 @@ class _Synchronizer:
         assigned = {a.buffer for a in block.accesses if a.writes and a.buffer in self._registers}
         return replace(
             state,
-            unordered=state.unordered | set(done),
+            unordered=state.unordered | {a for a in done if a.by != "cluster"},
             unfenced=state.unfenced | written,
             unpinned=(state.unpinned | assigned) - {access.buffer for access in running},
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import Body, For, Let, Parallel, Program, Stmt
+from torch_tilescale.lowering.ir.nodes import Body, For, Let, Parallel, Program, Stmt, TryCancel
 from torch_tilescale.lowering.ir.scalar import Expr
 
 THREAD = -1
@@ -26,7 +26,8 @@ class Variation:
         self._sources[program.thread.name] = {THREAD}
         written = walk.writes(program.body)
         self._locals = {name for name, b in program.buffers.items() if b.space == "local"}
-        for name in written - self._locals:
+        alike = _multicast_answers(program) if in_cluster else set()
+        for name in written - self._locals - alike:
             self._sources[name] = set(range(len(program.grid)))
         while self._spread(program.body, set()):
             pass
@@ -61,3 +62,9 @@ class Variation:
                 self._sources[name] |= sources
             changed |= self._spread(walk.children(stmt), sources)
         return changed
+
+
+def _multicast_answers(program: Program) -> set[str]:
+    """The buffers that hold nothing else, and so are the same in every block of a cluster."""
+    others = (s for s in walk.walk(program.body) if not (isinstance(s, TryCancel) and s.multicast))
+    return walk.writes(program.body).difference(*map(walk.own_writes, others))

@@ -41,6 +41,7 @@ class Draft:
     offsets: bool = False
     lean_producer: bool = False
     looks_ahead: bool = True
+    may_persist: bool = True
 
     @property
     def consumer(self) -> str:
@@ -56,7 +57,8 @@ class Draft:
         return ", ".join(parts + ["in turns"] * self.turns + ["stage offsets"] * self.offsets)
 
     def schedule(self, depth: int, store_depth: int, machine: Machine) -> WSSchedule:
-        grid = WSGrid(persistent=self.specialized)  # A producer runs on into the next tile.
+        # A producer runs on into the next tile.
+        grid = WSGrid(persistent=self.specialized and self.may_persist)
         rings = {feed.name: feed.buffers for feed in self.feeds.feeds}
         depths = {
             name: min(self._depth(f, depth, grid) for f in self.feeds.feeds if f.name == name)

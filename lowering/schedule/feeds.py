@@ -132,6 +132,8 @@ class _Graph:
 
     def feeds(self, buffer: str) -> list[Feed] | str:
         """One feed for each scope that loads the buffer, or why it can have none."""
+        if buffer in self._outline.exposed:
+            return "other blocks write it too"
         loaded = (node for node in self._nodes if node.is_load and buffer in node.writes)
         feeds = []
         for scope in {

@@ -102,7 +102,9 @@ class Node:
 @dataclass(frozen=True)
 class Outline:
     """`root` is the kernel's body, as a loop of one trip. `tensor_bytes` sizes each tensor, and
-    `cluster` is how many blocks the program itself puts in one."""
+    `cluster` is how many blocks the program itself puts in one. `exposed` are its own barriers
+    and the shared tiles that are filled from outside, and it `meets` if it uses the cluster's
+    barrier."""
 
     root: Node
     storage: dict[str, Storage]
@@ -110,6 +112,8 @@ class Outline:
     threads: int
     tensor_bytes: dict[str, Size]
     cluster: int = 1
+    exposed: tuple[str, ...] = ()
+    meets: bool = False
 
     @property
     def size_names(self) -> set[str]:

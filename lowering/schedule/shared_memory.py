@@ -113,7 +113,7 @@ def _tiles(plan: Plan) -> Iterator[_Tenant]:
             storage = plan.outline.storage[buffer]
             if storage.space == "shared" and buffer not in seen:
                 seen.add(buffer)
-                owner = name if role.teams == 1 else None
+                owner = name if role.teams == 1 and buffer not in plan.outline.exposed else None
                 yield _Tenant(buffer, role.teams, storage.bytes, owner, live)
 
 

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.machine import WARPGROUP_WARPS
-from torch_tilescale.lowering.schedule.model import WSRole, WSSchedule, WSSync, WSSyncKind, WSTurn
+from torch_tilescale.lowering.schedule.model import (
+    WSGrid,
+    WSRole,
+    WSSchedule,
+    WSSync,
+    WSSyncKind,
+    WSTurn,
+)
 from torch_tilescale.lowering.schedule.outline import Node, Outline
 from torch_tilescale.lowering.schedule.plan import Plan, Side, Step, flatten, syncs_in, touched
 from torch_tilescale.lowering.schedule.replay import replay
@@ -22,6 +29,7 @@ def verify(outline: Outline, schedule: WSSchedule) -> Plan:
 
 def check_rules(plan: Plan) -> None:
     """Everything that can be seen without replaying the plan."""
+    _check_signalling(plan)
     _check_ends(plan)
     _check_balance(plan)
     _check_ownership(plan)
@@ -31,6 +39,28 @@ def check_rules(plan: Plan) -> None:
         if role.teams > 1:
             _check_teams(plan, role)
     check_grid(plan)
+
+
+def _check_signalling(plan: Plan) -> None:
+    outline, schedule = plan.outline, plan.schedule
+    if outline.meets and len(plan.roles) > 1:
+        raise ScheduleError(
+            "The cluster's barrier waits for every running warp, so a program that uses it has "
+            "one role.",
+            schedule.where,
+            details="Barriers from T.alloc_cluster_barrier work inside a role.",
+        )
+    if outline.exposed and repr(schedule.grid) != repr(WSGrid()):
+        raise ScheduleError(
+            "A program with barriers or remote copies of its own runs one tile a block, in the "
+            "grid's order.",
+            schedule.grid.where,
+        )
+    for name in filter(plan.pipeline_of.__contains__, outline.exposed):
+        raise ScheduleError(
+            f"The program synchronizes {name} itself, so no pipeline can hold it.",
+            plan.pipeline_of[name].where,
+        )
 
 
 def _check_ends(plan: Plan) -> None:

@@ -37,7 +37,8 @@ class _Reduction:
         if len(warps) > 1:
             site.refuse_in_turn(self._reduce.where)
         ring = site.exchanges.between_warps[warps, self._dtype]
-        position, partials = ring.position.load(0), site.flat(ring.buffer)
+        counter = site.counter(f"{ring.name}.position")
+        position, partials = counter.load(0), site.flat(ring.buffer)
         slot = (site.role.team * ring.slots + position) * ring.stride
         dim, shape, count = self._reduce.dim, self._lines.results.shape, self._reduce.dst.size
 
@@ -60,7 +61,7 @@ class _Reduction:
         exchange = (
             site.meet(warps),
             *for_each_run(site, self._out, 1, gather, in_registers=True),
-            assign(ring.position, position ^ 1),
+            assign(counter, position ^ 1),
         )
         return (*self._within_warps(publish), *site.in_warps(warps, exchange))
 

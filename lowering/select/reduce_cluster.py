@@ -47,7 +47,9 @@ def meets_late(program: Program) -> bool:
     """Peers must have started, and set up their barriers, before anything is sent to them. If only
     reductions need that, the wait comes before the first of them, and the first loads hide it."""
     schedule, (role, *_) = program.verified.schedule, program.verified.schedule.roles
-    alone = role.warps == schedule.num_warps and not schedule.pipelines
+    outline = program.verified.outline
+    others = schedule.pipelines or outline.exposed or outline.meets
+    alone = role.warps == schedule.num_warps and not others
     return alone and program.exchanges[role.name].between_blocks is not None
 
 
@@ -66,7 +68,8 @@ def lower_cluster_reduce(site: Site, reduce: ClusterReduce) -> Body:
     site.refuse_in_turn(reduce.where)
     ring = site.exchanges.between_blocks
     assert ring
-    cluster, thread, position = site.program.cluster, site.role.thread, ring.position.load(0)
+    counter = site.counter(f"{ring.name}.position")
+    cluster, thread, position = site.program.cluster, site.role.thread, counter.load(0)
     slot = site.role.team * ring.slots + value_of(f"ring_slot<{ring.slots}>", position)
     barrier = ring.barriers.address(slot)
     *starts, words = itertools.accumulate(
@@ -88,7 +91,7 @@ def lower_cluster_reduce(site: Site, reduce: ClusterReduce) -> Body:
         *arrival,
         do("wait", barrier, value_of(f"ring_phase<{ring.slots}>", position)),
         *(s for p, op in zip(parcels, reduce.operators, strict=True) for s in p.gather(op)),
-        assign(ring.position, value_of(f"ring_next<{ring.slots}>", position)),
+        assign(counter, value_of(f"ring_next<{ring.slots}>", position)),
     )
 
 

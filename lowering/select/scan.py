@@ -133,7 +133,8 @@ class _Scan:
         if len(warps) > 1:
             site.refuse_in_turn(self._scan.where)
         ring = site.exchanges.between_warps[warps, self._dtype]
-        position, shared = ring.position.load(0), site.flat(ring.buffer)
+        counter = site.counter(f"{ring.name}.position")
+        position, shared = counter.load(0), site.flat(ring.buffer)
         slot = (site.role.team * ring.slots + position) * ring.stride
         own = self._line.registers // span
 
@@ -176,5 +177,5 @@ class _Scan:
             *for_each_stretch(publish),
             site.meet(warps),
             *for_each_stretch(gather),
-            assign(ring.position, position ^ 1),
+            assign(counter, position ^ 1),
         )

@@ -26,6 +26,7 @@ class Needs:
     tensor_maps: dict[TensorMapArg, Var] = field(default_factory=dict)
     helpers: dict[str, None] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
+    counters: dict[str, dict[str, Buffer]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ class Site:
         """Registers that the caller declares."""
         self.needs.buffers[name] = registers(name, count, dtype)
         return self.needs.buffers[name]
+
+    def counter(self, name: str) -> Buffer:
+        """A register that is 0 when the role starts, and lasts from tile to tile."""
+        return self.needs.counters.setdefault(self.role.name, {}).setdefault(
+            name, self.temporary(name)
+        )
 
     def by_one_thread(self, body: Iterable[Stmt]) -> Body:
         if self.program.verified.is_solo(self.role.name):

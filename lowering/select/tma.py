@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from torch_tilescale.lowering.ir.build import do, repeat
-from torch_tilescale.lowering.ir.nodes import Body, Copy, Region, Stmt
+from torch_tilescale.lowering.ir.nodes import Body, Copy, Multicast, Region, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.boxes import boxes_for
 from torch_tilescale.lowering.select.elementwise import Scalars
@@ -60,6 +60,13 @@ def lower_tma_load(site: Site, copy: Copy) -> Body:
     expect = do("expect_bytes", barrier, copy.dst.size * copy.dst.buffer.element_bytes)
     share = (1, 0) if rank is None else (cluster, rank)
     return site.by_one_thread([expect, *_for_each_box(site, copy.src, copy.dst, issue, *share)])
+
+
+def lower_tma_multicast(site: Site, load: Multicast, barrier: Expr) -> Body:
+    def issue(address: Expr, tensor_map: Expr, at: Sequence[Expr]) -> Stmt:
+        return do("tma_load_multicast", address, tensor_map, barrier, load.mask, *at)
+
+    return _for_each_box(site, load.src, load.dst, issue)
 
 
 def lower_tma_store(site: Site, copy: Copy) -> Body:

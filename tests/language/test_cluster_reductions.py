@@ -55,7 +55,7 @@ def test_a_row_kernel_is_plain_and_moves_16_bytes_at_a_time():
     assert "copy_vector<16>" in source
     assert "copy_vector<8>" not in source
     assert source.count("NamedBarrier<256>::sync") == 2
-    assert source.index("copy_vector") < source.index("cluster_wait")
+    assert source.index("load_vector<16>") < source.index("cluster_wait")
     assert cubin.registers <= 64
     assert not cubin.spill_bytes
 

@@ -1,5 +1,15 @@
 """The tile language: `import torch_tilescale.language as T`."""
 
+from torch_tilescale.language.barriers import (
+    alloc_barrier,
+    alloc_cluster_barrier,
+    barrier_arrive,
+    barrier_wait,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx,
+    mbarrier_wait_parity,
+)
 from torch_tilescale.language.blocks import (
     ClusterKernel,
     Kernel,
@@ -19,7 +29,22 @@ from torch_tilescale.language.buffers import (
     alloc_var,
     dynamic,
 )
-from torch_tilescale.language.clusters import block_rank_in_cluster
+from torch_tilescale.language.clusters import (
+    block_rank_in_cluster,
+    cluster_arrive,
+    cluster_arrive_relaxed,
+    cluster_sync,
+    cluster_wait,
+    copy_cluster,
+)
+from torch_tilescale.language.launch_control import (
+    clc_get_first_ctaid_x,
+    clc_get_first_ctaid_y,
+    clc_get_first_ctaid_z,
+    clc_is_canceled,
+    clc_try_cancel,
+    clc_try_cancel_multicast,
+)
 from torch_tilescale.language.layouts import Fragment, annotate_layout, annotate_min_blocks_per_sm
 from torch_tilescale.language.maths import (
     cast,
@@ -98,6 +123,8 @@ __all__ = [
     "WSSync",
     "WSSyncKind",
     "WSTurn",
+    "alloc_barrier",
+    "alloc_cluster_barrier",
     "alloc_fragment",
     "alloc_local",
     "alloc_shared",
@@ -106,14 +133,27 @@ __all__ = [
     "annotate_min_blocks_per_sm",
     "annotate_ws_schedule",
     "atomic_add",
+    "barrier_arrive",
+    "barrier_wait",
     "bfloat16",
     "block_rank_in_cluster",
     "bool",
     "cast",
     "ceildiv",
+    "clc_get_first_ctaid_x",
+    "clc_get_first_ctaid_y",
+    "clc_get_first_ctaid_z",
+    "clc_is_canceled",
+    "clc_try_cancel",
+    "clc_try_cancel_multicast",
     "clear",
+    "cluster_arrive",
+    "cluster_arrive_relaxed",
     "cluster_reduce",
+    "cluster_sync",
+    "cluster_wait",
     "copy",
+    "copy_cluster",
     "cummax",
     "cumsum",
     "device_assert",
@@ -138,6 +178,10 @@ __all__ = [
     "log2",
     "macro",
     "max",
+    "mbarrier_arrive",
+    "mbarrier_arrive_expect_tx",
+    "mbarrier_expect_tx",
+    "mbarrier_wait_parity",
     "min",
     "prim_func",
     "reduce_absmax",

@@ -81,6 +81,8 @@ class Builder:
         self.thread = scalar.var(self.names.fresh("thread_id"))
         self.layouts: dict[str, tuple[FragmentLayout, Location | None]] = {}
         self.blocks_per_sm: int | None = None
+        self.barriers: dict[str, tuple[int, ...]] = {}
+        self.cluster_barriers: set[str] = set()
         self.schedule: WSSchedule | None = None
         self.schedule_where: Location | None = None
 

@@ -50,6 +50,7 @@ def prim_func(function: Callable[..., None]) -> Program:
         where=launch.where,
         cluster_dims=launch.cluster_dims,
         blocks_per_sm=builder.blocks_per_sm,
+        barriers=builder.barriers,
         written_layouts=builder.layouts,
         schedule=builder.schedule,
         schedule_where=builder.schedule_where,

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from torch_tilescale.lowering.dtypes import BYTES
-from torch_tilescale.lowering.machine import PORTABLE_CLUSTER
+from torch_tilescale.lowering.machine import BLACKWELL, H100, PORTABLE_CLUSTER
 from torch_tilescale.runtime.binding import SCRATCH_BYTES
 from torch_tilescale.runtime.errors import DeviceError
 from torch_tilescale.runtime.nvrtc import cached_cubin
@@ -18,7 +18,10 @@ from torch_tilescale.runtime.tensor_map import TensorMap
 
 TENSOR_MAP_BYTES = 128
 
-_HOPPER = (9, 0)
+_GPUS = {
+    H100.arch: "a Hopper GPU (sm_90), such as an H100 or H200",
+    BLACKWELL: "a Blackwell GPU (sm_100), such as a B200",
+}
 _SCRATCH_SOURCE = f"__device__ __align__(128) unsigned char scratch[{SCRATCH_BYTES}];"
 
 # The type decides what a reducing copy adds. Plain copies need only its width.
@@ -48,6 +51,7 @@ class Gpu:
     index: int
     context: Any  # The primary one, which torch uses too.
     multiprocessors: int
+    arch: str
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -83,8 +87,8 @@ class Function:
 
 
 @functools.cache
-def open_gpu(index: int) -> Gpu:
-    """The GPU that torch calls `cuda:index`. Raises DeviceError unless it is a Hopper."""
+def open_gpu(index: int, arch: str) -> Gpu:
+    """The GPU that torch calls `cuda:index`. Raises DeviceError unless it runs `arch`."""
     call(cuda.cuInit, 0)
     device = call(cuda.cuDeviceGet, index)
 
@@ -93,13 +97,12 @@ def open_gpu(index: int) -> Gpu:
         return int(call(cuda.cuDeviceGetAttribute, which, device))
 
     major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-    if (major, minor) != _HOPPER:
+    if f"sm_{major}{minor}a" != arch:
         raise DeviceError(
-            f"cuda:{index} is an sm_{major}{minor} GPU; TileScale's kernels need a Hopper GPU "
-            "(sm_90), such as an H100 or H200."
+            f"cuda:{index} is an sm_{major}{minor} GPU; kernels for {arch} need {_GPUS[arch]}."
         )
     context = call(cuda.cuDevicePrimaryCtxRetain, device)
-    return Gpu(index, context, attribute("MULTIPROCESSOR_COUNT"))
+    return Gpu(index, context, attribute("MULTIPROCESSOR_COUNT"), arch)
 
 
 @functools.cache  # Never unloaded: a CUDA graph may replay the kernel at any later time.
@@ -130,7 +133,7 @@ def load_function(
 @functools.cache
 def scratch_address(gpu: Gpu) -> int:
     """SCRATCH_BYTES of zeros. A module's variable, since that needs no stream to clear it."""
-    cubin = cached_cubin(_SCRATCH_SOURCE, "sm_90a").binary
+    cubin = cached_cubin(_SCRATCH_SOURCE, gpu.arch).binary
     with gpu.loading():
         return int(call(cuda.cuModuleGetGlobal, call(cuda.cuModuleLoadData, cubin), b"scratch"))
 

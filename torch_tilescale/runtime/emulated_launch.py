@@ -10,9 +10,6 @@ from torch_tilescale.runtime.emulator import EmulatedKernel
 from torch_tilescale.runtime.scalars import from_bits
 from torch_tilescale.runtime.tensor_map import TensorMap
 
-# So few that a persistent block loops over tiles even in a small problem.
-RESIDENT_CLUSTERS = 3
-
 _log = logging.getLogger(__name__)
 _scratch = ctypes.create_string_buffer(2 * SCRATCH_BYTES)
 _SCRATCH_ADDRESS = ctypes.addressof(_scratch) + -ctypes.addressof(_scratch) % SCRATCH_BYTES

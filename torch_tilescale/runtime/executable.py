@@ -144,7 +144,7 @@ class Executable:
         from torch_tilescale.runtime import driver
         from torch_tilescale.runtime.gpu_launch import GpuLaunch
 
-        spec, gpu = self.spec, driver.open_gpu(index)
+        spec, gpu = self.spec, driver.open_gpu(index, self.spec.arch)
         function = driver.load_function(
             gpu, self.build().binary, spec.name, spec.threads, spec.cluster, spec.shared_bytes
         )
@@ -152,8 +152,8 @@ class Executable:
         return GpuLaunch(function, blocks, binding.args, _torch_private.raw_stream_getter()).run
 
     def _prepare_on_emulator(self, binding: Binding) -> Launch:
-        from torch_tilescale.runtime.emulated_launch import RESIDENT_CLUSTERS, EmulatedLaunch
-        from torch_tilescale.runtime.emulator import EmulatedKernel
+        from torch_tilescale.runtime.emulated_launch import EmulatedLaunch
+        from torch_tilescale.runtime.emulator.kernel import RESIDENT_CLUSTERS, EmulatedKernel
 
         if self._emulated is None:
             self._emulated = EmulatedKernel(self.spec)

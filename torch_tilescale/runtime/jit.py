@@ -9,13 +9,17 @@ from typing import Any
 from torch_tilescale.lowering.errors import CompileError, ScheduleError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.nodes import Buffer, Copy, Program, Stmt
+from torch_tilescale.lowering.machine import BLACKWELL, H100
 from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.kernel import Kernel
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 
-_HOPPER = (None, "auto", "cuda", "sm_90", "sm_90a")
+_ARCHES: dict[str | None, str] = {
+    **dict.fromkeys((None, "auto", "cuda", "sm_90", H100.arch), H100.arch),
+    **dict.fromkeys(("sm_100", BLACKWELL), BLACKWELL),
+}
 
 
 class PassConfigKey(enum.StrEnum):
@@ -50,8 +54,11 @@ def compile(
     enabled = _enabled(pass_configs or {})
     specialize = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in enabled
     _check_written_schedule(func, target, specialize, bool(autotune))
-    if target not in _HOPPER:
-        raise CompileError(f"The target is {target!r}, and TileScale builds only for sm_90a.")
+    if target not in [*_ARCHES]:
+        raise CompileError(
+            f"The target is {target!r}, and TileScale builds only for {H100.arch} and {BLACKWELL}."
+        )
+    func = replace(func, arch=_ARCHES[target])
     if PassConfigKey.TL_DISABLE_TMA_LOWER in enabled:
         func = replace(func, body=walk.transform(func.body, _without_tma))
     if PassConfigKey.TL_ENABLE_FAST_MATH in enabled:
@@ -91,7 +98,7 @@ def _check_written_schedule(
     if program.schedule is None:
         return
     for conflicts, problem in (
-        (target not in _HOPPER, f"the target {target!r} cannot honour: it needs sm_90a"),
+        (target not in [*_ARCHES], f"the target {target!r} cannot honour: it needs sm_90a"),
         (
             not specialize and len(program.schedule.roles) > 1,
             "has roles, and specialization is off",

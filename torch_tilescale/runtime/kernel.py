@@ -62,6 +62,10 @@ class Kernel:
         """The CUDA that `schedule` gives."""
         return self._current.spec.source
 
+    def get_cubin(self) -> bytes:
+        """That CUDA as NVRTC builds it for the target. It needs no GPU."""
+        return self._current.build().binary
+
     def __call__(self, *args: object) -> Any:
         values = self._with_outputs(args)
         self._executable(values)(*values)

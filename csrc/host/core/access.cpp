@@ -14,14 +14,17 @@ int64_t distance_into_shared(const void* address) {
   return distance(address, reinterpret_cast<uint64_t>(self->block->shared));
 }
 
+const char* loader_name(Chunk::Loader loader) {
+  return loader == Chunk::tma ? "a TMA load" : loader == Chunk::cp_async ? "a cp_async" : "a try_cancel";
+}
+
 [[noreturn]] void report_hazard(const Thread& culprit, const Block& block, int offset, const char* access) {
   const Chunk& chunk = block.chunks[offset / kChunkBytes];
-  const char* other = chunk.loading == Chunk::tma        ? "a TMA load is still writing"
-                      : chunk.loading == Chunk::cp_async ? "a cp_async is still writing"
-                      : chunk.wgmma_readers              ? "a wgmma is still reading"
-                                                         : "a TMA store is still reading";
+  const std::string other = chunk.loading         ? text("%s is still writing", loader_name(chunk.loading))
+                            : chunk.wgmma_readers ? "a wgmma is still reading"
+                                                  : "a TMA store is still reading";
   const std::string owner = &block == culprit.block ? "" : text(" of block %d", block.index);
-  fault(culprit, "%s %s%s while %s it.", access, shared_name(offset).c_str(), owner.c_str(), other);
+  fault(culprit, "%s %s%s while %s it.", access, shared_name(offset).c_str(), owner.c_str(), other.c_str());
 }
 
 bool in_use(const Chunk& chunk) { return chunk.loading || chunk.wgmma_readers || chunk.store_readers; }
@@ -109,11 +112,18 @@ void write_chunk(Thread& writer, int offset, const char* access) {
   chunk.written_at = ++cluster->time;
 }
 
+// The same in another block, whose own threads must then fence.
+void write_remote_chunk(Block& target, int offset) {
+  Chunk& chunk = target.chunks[offset / kChunkBytes];
+  if (in_use(chunk)) report_hazard(*self, target, offset, "writes");
+  chunk.writer = ushort(self->index);
+  chunk.written_at = ++cluster->time;
+}
+
 void begin_load(Block& target, int offset, int bytes, Chunk::Loader loader) {
   for (int at = offset; at < offset + bytes; at += kChunkBytes) {
     Chunk& chunk = target.chunks[at / kChunkBytes];
-    if (in_use(chunk))
-      report_hazard(*self, target, at, loader == Chunk::tma ? "a TMA load overwrites" : "a cp_async overwrites");
+    if (in_use(chunk)) report_hazard(*self, target, at, text("%s overwrites", loader_name(loader)).c_str());
     chunk.loading = loader;
     chunk.written_at = 0;
   }

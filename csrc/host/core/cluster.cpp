@@ -50,7 +50,7 @@ thread_local Stacks stacks;
   leave_warp();
   if (!self->warp->live) {
     if (--block.live_warps == 0) {
-      if (block.words_in_flight) fault(*self, "the block exits while a send_word to it has yet to land.");
+      if (block.sends_in_flight) fault(*self, "the block exits while a store from its cluster has yet to land in it.");
       check_tma_at_exit(block);
       check_registers_at_exit(block);
     }

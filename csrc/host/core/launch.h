@@ -39,6 +39,7 @@ struct Launch {
   Spans roles, shared, tensors;
   uint64_t seed;
   double timeout_seconds;
+  int* next_block;  // The first that has neither started nor been cancelled.
 };
 
 enum class Outcome : int { finished, fault, deadlock };

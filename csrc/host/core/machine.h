@@ -125,7 +125,7 @@ struct Chunk {
   uint64_t written_at = 0;  // When a thread last wrote it; 0 if TMA has since.
   ushort writer = 0;
   ushort wgmma_readers = 0, store_readers = 0;
-  enum Loader : uchar { idle, tma, cp_async } loading = idle;
+  enum Loader : uchar { idle, tma, cp_async, try_cancel } loading = idle;
 };
 
 struct Block {
@@ -140,7 +140,8 @@ struct Block {
   int shared_bytes;
   std::vector<Chunk> chunks;
 
-  int words_in_flight = 0;  // From send_word, towards this block.
+  int sends_in_flight = 0;  // From send_vector, towards this block.
+  bool saw_failed_cancel = false;
 
   std::map<int, Mbarrier> mbarriers;
   BlockBarrier barriers[16];
@@ -181,6 +182,8 @@ inline thread_local Thread* self;
 // scheduler.cpp
 [[noreturn]] void stop(Outcome outcome);
 [[noreturn]] void run_others_for_good();
+bool shuffling();
+uint random_below(size_t limit);
 Thread* next_thread();
 void suspend();
 void yield();
@@ -222,6 +225,7 @@ template <typename Action> void as_warp(const char* instruction, Action action) 
 int shared_offset(const void* pointer, int bytes, int alignment, const char* instruction);
 void check_access(const void* address, size_t bytes, size_t alignment, bool writes);
 void write_chunk(Thread& writer, int offset, const char* access);
+void write_remote_chunk(Block& target, int offset);
 void begin_load(Block& target, int offset, int bytes, Chunk::Loader loader);
 Chunk& begin_async_read(int offset, uint64_t reader_fenced_at, const char* access);
 

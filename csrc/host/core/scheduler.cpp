@@ -9,16 +9,6 @@ namespace {
 constexpr uint kLoopStepsPerTurn = 256;
 constexpr int kAfterEveryBlock = 1 << 30;
 
-bool shuffling() { return cluster->launch->seed != 0; }
-
-// SplitMix64.
-uint random_below(size_t limit) {
-  uint64_t z = cluster->random_state += 0x9e3779b97f4a7c15;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-  z = (z ^ z >> 27) * 0x94d049bb133111eb;
-  return uint((z ^ z >> 31) >> 32) % uint(limit);
-}
-
 Thread* take_lane(Warp& warp) {
   const uint later_lanes = shuffling() ? warp.ready & ~0u << random_below(kWarpSize) : 0;
   const int lane = __builtin_ctz(later_lanes ? later_lanes : warp.ready);
@@ -55,6 +45,16 @@ bool finish_late_work() {
 void make_ready(Thread& thread) { thread.warp->ready |= thread.lane_bit(); }
 
 }  // namespace
+
+bool shuffling() { return cluster->launch->seed != 0; }
+
+// SplitMix64.
+uint random_below(size_t limit) {
+  uint64_t z = cluster->random_state += 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return uint((z ^ z >> 31) >> 32) % uint(limit);
+}
 
 // Null when nothing more can happen.
 Thread* next_thread() {

@@ -152,8 +152,10 @@ void check_tma_at_exit(const Block& block) {
           shared_name(thread.stores.front().offset).c_str());
   }
   for (size_t chunk = 0; chunk < block.chunks.size(); ++chunk) {
-    if (block.chunks[chunk].loading != Chunk::tma) continue;
-    fault(*self, "the block exits while a TMA load is still writing %s.", shared_name(chunk * kChunkBytes).c_str());
+    const Chunk::Loader loader = block.chunks[chunk].loading;
+    if (loader != Chunk::tma && loader != Chunk::try_cancel) continue;
+    fault(*self, "the block exits while a %s is still writing %s.", loader == Chunk::tma ? "TMA load" : "try_cancel",
+          shared_name(chunk * kChunkBytes).c_str());
   }
 }
 

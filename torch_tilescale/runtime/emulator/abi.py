@@ -76,4 +76,5 @@ class Launch(ctypes.Structure):
         ("tensors", Spans),
         ("seed", ctypes.c_uint64),
         ("timeout_seconds", ctypes.c_double),
+        ("next_block", ctypes.POINTER(ctypes.c_int)),
     )

@@ -2,13 +2,16 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.machine import LARGEST_CLUSTER
 from torch_tilescale.runtime.emulator import abi, arguments, build
 from torch_tilescale.runtime.emulator.errors import EmulatorDeadlock, EmulatorError
 from torch_tilescale.runtime.errors import ArgumentError
+
+# So few that a persistent block loops over tiles even in a small problem.
+RESIDENT_CLUSTERS = 3
 
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 232_448
@@ -48,6 +51,7 @@ class EmulatedKernel:
                 f"{spec.cluster}."
             )
         encoded = arguments.encode(spec, args)
+        next_block = ctypes.c_int(min(blocks, RESIDENT_CLUSTERS * spec.cluster))
         launch = abi.Launch(
             kernel=self._entry,
             arguments=(ctypes.c_char_p * len(encoded))(*encoded),
@@ -60,15 +64,25 @@ class EmulatedKernel:
             tensors=abi.Spans.of(arguments.tensor_spans(spec, args)),
             seed=_setting("TILESCALE_EMULATOR_SEED", 0) if seed is None else seed,
             timeout_seconds=_setting("TILESCALE_EMULATOR_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS),
+            next_block=ctypes.pointer(next_block),
         )
         report = ctypes.create_string_buffer(_REPORT_BYTES)
         # Looping here lets Python handle Ctrl-C between clusters.
-        for first_block in range(0, blocks, spec.cluster):
+        for first_block in _started(next_block, blocks, spec.cluster):
             outcome = self._core.run_cluster(launch, first_block, report, _REPORT_BYTES)
             if outcome != abi.Outcome.FINISHED:
                 error = EmulatorDeadlock if outcome == abi.Outcome.DEADLOCK else EmulatorError
                 under = f" (seed {launch.seed})" if launch.seed else ""
                 raise error(f"{spec.name}{under}: {report.value.decode(errors='replace')}")
+
+
+def _started(next_block: ctypes.c_int, blocks: int, cluster: int) -> Iterator[int]:
+    """Each cluster's first block. Those before `next_block` are resident from the start, and a
+    running cluster can cancel the others by moving it on."""
+    yield from range(0, next_block.value, cluster)
+    while next_block.value < blocks:
+        next_block.value += cluster
+        yield next_block.value - cluster
 
 
 def _check_range(spec: KernelSpec, what: str, value: int, low: int, high: int) -> None:

@@ -1,0 +1,100 @@
+"""Prepares the synchronization that a program writes itself for the passes that follow."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch_tilescale.lowering.errors import ProgramError
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.build import rank_in_cluster, registers
+from torch_tilescale.lowering.ir.nodes import (
+    Buffer,
+    ClusterBarrier,
+    Copy,
+    Group,
+    If,
+    Multicast,
+    Program,
+    Region,
+    RemoteCopy,
+    Signalling,
+    Stmt,
+    TryCancel,
+)
+from torch_tilescale.lowering.passes.classify import engine_of
+
+_MULTICAST_BARRIER = Buffer("multicast.full", "uint64", (scalar.const(1),), "shared")
+# Stands for the cluster's barrier, so that no schedule changes the order of its uses.
+_CLUSTER_BARRIER = registers("cluster.barrier")
+
+
+def expand_multicasts(program: Program) -> Program:
+    """The cluster meets first, since a block's tile must be free before another fills it."""
+    rank = rank_in_cluster(program.block_axes, program.cluster_dims)
+
+    def steps(copy: Copy, mask: int) -> Iterator[Stmt]:
+        alone, where = replace(copy, mask=None, id=None), copy.where
+        meeting = ClusterBarrier(arrives=True, waits=True, where=where)
+        leader, *others = (r for r in range(program.cluster) if mask >> r & 1)
+
+        def is_in(ranks: int) -> scalar.Expr:
+            return scalar.equals(scalar.const(ranks) >> rank & 1, 1)
+
+        yield meeting
+        if engine_of(program, alone) == "tma":
+            load = Multicast(copy.src, copy.dst, mask, _MULTICAST_BARRIER.whole(), where=where)
+            yield If(is_in(mask), (load,), (alone,), where=where)
+            return
+        sends = (RemoteCopy(copy.dst, copy.dst, scalar.const(r), where=where) for r in others)
+        yield If(is_in(~mask | 1 << leader), (alone,), where=where)
+        yield If(scalar.equals(rank, leader), tuple(sends), where=where)
+        yield meeting
+
+    def expand(stmt: Stmt) -> list[Stmt]:
+        if not isinstance(stmt, Copy) or stmt.mask is None:
+            return [stmt]
+        return [Group(tuple(steps(stmt, stmt.mask)), id=stmt.id, where=stmt.where)]
+
+    body = walk.transform(program.body, expand)
+    if not any(isinstance(stmt, Multicast) for stmt in walk.walk(body)):
+        return replace(program, body=body)
+    name = _MULTICAST_BARRIER.name
+    buffers = {**program.buffers, name: _MULTICAST_BARRIER}
+    return replace(program, body=body, buffers=buffers, barriers={**program.barriers, name: (1,)})
+
+
+def expose_buffers(program: Program) -> Program:
+    """Every signalling statement comes to read and write all that it might be guarding: barriers,
+    tiles that are filled from outside, and tensors that the blocks might pass between them."""
+    statements = list(walk.walk(program.body))
+    _check_barrier_uses(program, statements)
+    signalling = [stmt for stmt in statements if isinstance(stmt, Signalling)]
+    if not signalling:
+        return replace(program, barriers={})
+    exposed = {region.buffer for stmt in signalling for region in _changed_from_outside(stmt)}
+    exposed |= {_CLUSTER_BARRIER for stmt in signalling if isinstance(stmt, ClusterBarrier)}
+    users = Counter(name for s in statements for name in walk.own_reads(s) | walk.own_writes(s))
+    written = (program.buffers[name] for name in walk.writes(program.body))
+    exposed |= {b for b in written if b.space == "global" and users[b.name] > 1}
+    in_order = tuple(sorted(exposed, key=lambda buffer: buffer.name))
+
+    def expose(stmt: Stmt) -> list[Stmt]:
+        return [replace(stmt, exposed=in_order) if isinstance(stmt, Signalling) else stmt]
+
+    return replace(
+        program,
+        body=walk.transform(program.body, expose),
+        buffers={**program.buffers, **{buffer.name: buffer for buffer in in_order}},
+        barriers={b.name: program.barriers[b.name] for b in in_order if b.name in program.barriers},
+    )
+
+
+def _changed_from_outside(stmt: Signalling) -> list[Region]:
+    tiles = [stmt.dst] if isinstance(stmt, (RemoteCopy, Multicast, TryCancel)) else []
+    return tiles + [barrier for barrier in [getattr(stmt, "barrier", None)] if barrier]
+
+
+def _check_barrier_uses(program: Program, statements: list[Stmt]) -> None:
+    for stmt in statements if program.barriers else ():
+        for name in sorted((walk.own_reads(stmt) | walk.own_writes(stmt)) & set(program.barriers)):
+            raise ProgramError(f"{name} is a barrier, and this uses it as data.", stmt.where)
