@@ -1,12 +1,16 @@
 """Makes sure that a contender is right, and that it is what its name says, before it is timed."""
 
+import json
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 OUR_PRODUCTS = ("tilescale::gemm", "tilescale::_gemm_out")
+OUR_FUSED_PRODUCTS = ("tilescale::_fused_gemm", "tilescale::_gemms")
 TORCH_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 # Rounding to bf16 moves a value by up to 2**-8 of itself.
 PRODUCT_TOLERANCE = 2**-7
@@ -41,15 +45,25 @@ def count_products(call: Callable[[], object]) -> Products:
 
     Compile first: tracing calls the same ops, and would be counted.
     """
-    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True, record_shapes=True) as trace:
         call()
-    taken = left = 0
+    taken, left = _fused_products(trace), 0
     for event in trace.events():
         caller = event.cpu_parent.name if event.cpu_parent else ""
         if not caller.startswith("tilescale::") and caller not in TORCH_PRODUCTS:
             taken += event.name in OUR_PRODUCTS
             left += event.name in TORCH_PRODUCTS
     return Products(taken, left)
+
+
+def _fused_products(trace: profile) -> int:
+    """One for each `b` of each fused call. Only the exported trace has the shapes in a list."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "trace.json"
+        trace.export_chrome_trace(str(path))
+        events = json.loads(path.read_text())["traceEvents"]
+    calls = (event for event in events if event.get("name") in OUR_FUSED_PRODUCTS)
+    return sum(len(call["args"]["Input Dims"][1]) for call in calls)
 
 
 def count_attention(call: Callable[[], object]) -> Attention:

@@ -132,7 +132,8 @@ def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) 
         for fragment, value in zip(out, values, strict=True):
             fragment[i, j] = value
 
-    def fused_gemm(a: A, b: B, x: X, c: C) -> None:  # type: ignore[valid-type]
+    @T.macro
+    def products(a: Any, b: Any, x: Any, c: Any) -> None:
         with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tiles = [operand() for _ in B]
@@ -147,6 +148,9 @@ def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) 
             for i, j in T.Parallel(tile_m, tile_n):
                 finish(acc, inputs, out, i, j)
             _each(lambda fragment, c: T.copy(fragment, c[z, row, column]), out, c)
+
+    def fused_gemm(a: A, b: B, x: X, c: C) -> None:  # type: ignore[valid-type]
+        products(a, b, x, c)
 
     return T.prim_func(fused_gemm)
 
@@ -177,7 +181,8 @@ def side_by_side_program(
     def load(b_tile: Any, step: Any, b: Any, n: Any) -> None:
         T.copy(b[_stored(flip_b, step, n * tile_n)], b_tile)
 
-    def gemms(a: A, b: B, bias: Bias, c: C) -> None:  # type: ignore[valid-type]
+    @T.macro
+    def products(a: Any, b: Any, bias: Any, c: Any) -> None:
         with T.Kernel(T.ceildiv(M, tile_m), columns) as (m, n):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
@@ -194,5 +199,8 @@ def side_by_side_program(
                 for i, j in T.Parallel(tile_m, tile_n):
                     acc[i, j] += bias_tile[j]
             _in_section(n, starts, c, lambda c, n: T.copy(acc, c[row, T.max(n, 0) * tile_n]))
+
+    def gemms(a: A, b: B, bias: Bias, c: C) -> None:  # type: ignore[valid-type]
+        products(a, b, bias, c)
 
     return T.prim_func(gemms)

@@ -54,7 +54,9 @@ def test_linears_and_attention_are_taken(config, linears, length, place, request
     report = explain(model, tokens, labels=tokens)
     taken, _ = count_products(lambda: step(compiled))
     layers = config.num_hidden_layers
-    assert Counter(kernel.op for kernel in report.kernels) == {"gemm": taken, "attention": 2 * layers}
+    ops = Counter(kernel.op for kernel in report.kernels)
+    assert ops["attention"] == 2 * layers
+    assert {"attention", "gemm"} <= set(ops) <= {"attention", "gemm", "_fused_gemm", "_gemms"}
     assert taken == 3 * linears
     # No square mask is built, and one pass over its rule serves all layers.
     assert count_attention(lambda: step(compiled)) == (layers, layers, 0, 1)

@@ -150,3 +150,19 @@ def lower_to_out_variant(op: Any, out_op: Any, extra: Callable[[fx.Node], list[i
 
     lowering.register_lowering(op, type_promotion_kind=None)(lower)
     lowering.add_needs_realized_inputs(op)
+
+
+def adopt(call: fx.Node, original: fx.Node) -> None:
+    """Gives a new call the source of the node that it replaces, and has Inductor hand it tensors
+    with the strides of its arguments' fake values."""
+    for key in ("stack_trace", "nn_module_stack", "custom"):
+        if key in original.meta:
+            call.meta[key] = original.meta[key]
+    call.meta["eager_input_vals"] = fx.map_arg((call.args, {}), lambda arg: arg.meta["val"])
+
+
+def rounds_every_step() -> bool:
+    """Whether the user has asked Inductor to round intermediate values as eager does."""
+    from torch._inductor import config
+
+    return bool(config.emulate_precision_casts)

@@ -9,6 +9,7 @@ from torch import fx
 from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
+from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.runtime.cache import package_hash
 
@@ -21,6 +22,7 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     """Replaces each candidate that the policy takes by a call of our op."""
     _register_lowerings()
     backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    fuse_products(graph, policy)
     for candidate in matchers.candidates(graph):
         reason = policy.why_left(candidate)
         log_decision(candidate, reason, backward)

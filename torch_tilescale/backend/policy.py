@@ -10,6 +10,7 @@ from torch_tilescale.backend.candidate import Candidate
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 
 HOPPER = (9, 0)
+FAMILIES = ("attention", "fusion", "gemm", "rows")
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,15 @@ class Policy:
 
     `force` takes all that can run, whatever its speed. `emulate` takes CPU tensors too.
     `assume_hopper` decides for CPU tensors as if they were on an H100. `timed_candidates` is how
-    many kernels to time for each operation, or 0 to choose by estimate.
+    many kernels to time for each operation, or 0 to choose by estimate. `disabled` names the
+    families that are left to Inductor.
     """
 
     force: bool = False
     emulate: bool = False
     assume_hopper: bool = False
     timed_candidates: int = 0
+    disabled: tuple[str, ...] = ()
 
     @classmethod
     def from_options(
@@ -39,11 +42,12 @@ class Policy:
         timed = rest.pop("timed_candidates", DEFAULT_CANDIDATES if tunes else 0)
         if type(timed) is not int or timed < 0:
             raise TypeError(f"The option timed_candidates is {timed!r}; it must be a count.")
+        disabled = _families(rest.pop("disable", ()))
         setting = os.environ.get("TILESCALE_EMULATE", "")
         if setting not in ("", "0", "1"):
             raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
         emulate = setting == "1"
-        return cls(force=force or emulate, emulate=emulate, timed_candidates=timed), rest
+        return cls(force or emulate, emulate, timed_candidates=timed, disabled=disabled), rest
 
     def why_left(self, candidate: Candidate) -> str | None:
         """Why the candidate stays with Inductor, or None to take it."""
@@ -51,9 +55,16 @@ class Policy:
             return candidate.offer
         if candidate.offer.made or candidate.nodes[-1].target == candidate.offer.target:
             return None  # The user's own call of our op.
+        # Every op that is not a family of its own works on rows.
+        family = candidate.offer.op if candidate.offer.op in FAMILIES else "rows"
+        if family in self.disabled:
+            return f"the option disable names {family}"
         return self.why_not_on(candidate.device) or (
             None if self.force else candidate.offer.why_slow
         )
+
+    def may_fuse(self, device: torch.device) -> bool:
+        return {"gemm", "fusion"}.isdisjoint(self.disabled) and self.why_not_on(device) is None
 
     def why_not_on(self, device: torch.device) -> str | None:
         if device.type == "cuda":
@@ -65,3 +76,12 @@ class Policy:
             return None
         way_out = " (TILESCALE_EMULATE=1 runs them on the emulator)" if device.type == "cpu" else ""
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU{way_out}"
+
+
+def _families(option: object) -> tuple[str, ...]:
+    names = [option] if isinstance(option, str) else option
+    if not isinstance(names, (list, tuple, set, frozenset)) or not all(
+        x in FAMILIES for x in names
+    ):
+        raise ValueError(f"The option disable is {option!r}; it must name some of {FAMILIES}.")
+    return tuple(family for family in FAMILIES if family in names)

@@ -5,12 +5,24 @@ from collections.abc import Callable, Iterator
 from torch import fx
 
 from torch_tilescale.backend.candidate import Candidate
-from torch_tilescale.backend.matchers import decomposed_gemm, gemm, other_products, own_attention
+from torch_tilescale.backend.matchers import (
+    decomposed_gemm,
+    fused_gemm,
+    gemm,
+    other_products,
+    own_attention,
+)
 
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
 
 # These read the ATen graphs of forward and backward.
-MATCHERS: Matchers = (gemm.match, decomposed_gemm.match, other_products.match, own_attention.match)
+MATCHERS: Matchers = (
+    gemm.match,
+    fused_gemm.match,
+    decomposed_gemm.match,
+    other_products.match,
+    own_attention.match,
+)
 
 
 def candidates(graph: fx.Graph, matchers: Matchers = MATCHERS) -> Iterator[Candidate]:

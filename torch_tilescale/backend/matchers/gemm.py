@@ -17,6 +17,9 @@ from torch_tilescale.ops import gemm
 
 aten = torch.ops.aten
 
+# Where fusion notes why it has left the work that follows a product.
+NOT_FUSED = "tilescale_not_fused"
+
 _PLAIN = (aten.mm.default, aten.bmm.default)
 _BIASED = (aten.addmm.default, aten.baddbmm.default)
 
@@ -38,6 +41,8 @@ def match(node: fx.Node) -> Candidate | None:
     a, b = (value(tensor) for tensor in tensors[:2])
     name = " + ".join([op_name(node), *["bias"] * (len(nodes) - 1)])
     summary = f"{name} {dtype_name(a.dtype)} {shape_text(a)} @ {shape_text(b)}"
+    if why := nodes[-1].meta.get(NOT_FUSED):
+        summary += f" ({why})"
     return Candidate(
         nodes, summary, _obstacle(node, tensors) or Call("gemm", tensors, gemm.describe)
     )
