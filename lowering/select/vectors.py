@@ -95,32 +95,70 @@ class _Runs:
         return body
 
     def load_together(self) -> Body:
-        """No branch stands between a thread's loads, so all are in flight at once. If one of its
-        runs is cut by the tensor's edge, or is misaligned, it loads every element alone."""
+        """No branch stands between a thread's loads, so all are in flight at once.
+
+        A run that a row's end cuts is loaded whole, and its outer part cleared. If one of a
+        thread's runs is misaligned, or leaves the tensor's memory, it loads every element alone.
+        """
         site, src, width = self._site, self._src, self._width
+        tensor, tile = src.buffer, site.flat(self._dst.buffer)
 
         def wide(held: _Registers, indices: list[Expr]) -> Body:
             addresses = held[0].address(held[1]), self._address(src, indices)
-            wanted = site.inside(src.buffer, src.element(indices), width)
-            return (do(f"load_vector<{width * src.buffer.element_bytes}>", *addresses, wanted),)
-
-        def narrow(held: _Registers, indices: list[Expr]) -> Body:
-            return self._by_elements(held, src, indices)
+            primitive = f"load_vector<{width * tensor.element_bytes}>"
+            return (do(primitive, *addresses, self._is_touched(indices)),)
 
         together = self.each(functools.partial(self.copy, load=wide))
         if self._is_regular(src):
             return together
-        regular = site.temporary(f"{src.buffer.name}.regular", dtype="bool")
+        regular, cut = (
+            site.temporary(f"{tensor.name}.{n}", dtype="bool") for n in ("regular", "cut")
+        )
 
         def look(_: Expr, indices: list[Expr]) -> Body:
-            column = src.element(indices)[-1]
-            outside = tirx.Or(column + width <= 0, column >= src.buffer.shape[-1])
-            suits = tirx.Or(outside, self._is_whole(src, indices))
-            return (assign(regular, tirx.And(regular.load(0), suits)),)
+            touched, at = self._is_touched(indices), src.element(indices)
+            whole = site.inside(tensor, at, width)
+            readable = tirx.Or(whole, self._has_margins(at[:-1]))
+            suits = scalar.all_of([self._is_on_boundary(src, indices), readable])
+            return (
+                assign(regular, tirx.And(regular.load(0), tirx.Or(tirx.Not(touched), suits))),
+                assign(cut, tirx.Or(cut.load(0), tirx.And(touched, tirx.Not(whole)))),
+            )
 
+        def trim(register: Expr, indices: list[Expr]) -> Body:
+            *outer, first = src.element(indices)
+
+            def element(i: Expr) -> Body:
+                outside = tirx.Not(site.inside(tensor, [*outer, first + i]))
+                return when(outside, [assign(tile, scalar.const(0, tile.dtype), register + i)])
+
+            return repeat(width, element)
+
+        def narrow(held: _Registers, indices: list[Expr]) -> Body:
+            return self._by_elements(held, src, indices)
+
+        flags = (Declare(regular), Declare(cut), assign(regular, True), assign(cut, False))
+        together += when(cut.load(0), self.each(trim))
         apart = self.each(functools.partial(self.copy, load=narrow))
-        choice = when(regular.load(0), together, apart)
-        return (Declare(regular), assign(regular, True), *self.each(look), *choice)
+        return (*flags, *self.each(look), *when(regular.load(0), together, apart))
+
+    def _is_touched(self, indices: list[Expr]) -> Expr:
+        """Whether any of a source's run lies in the tensor."""
+        site, tensor = self._site, self._src.buffer
+        *outer, first = self._src.element(indices)
+        if self._is_regular(self._src):
+            return site.inside(tensor, [*outer, first], self._width)
+        tests = [first + self._width > 0, first < tensor.shape[-1], tensor.shape[-1] > 0]
+        for index, size in zip(outer, tensor.shape, strict=False):
+            tests += [index >= 0, index < size]
+        return scalar.all_of(map(site.bounds.simplify, tests))
+
+    def _has_margins(self, row: list[Expr]) -> Expr:
+        """Whether a run that overhangs this row of the source still lies in the tensor's memory."""
+        site, tensor, reach = self._site, self._src.buffer, self._width - 1
+        start = site.offset(tensor, [*row, scalar.const(0)])
+        last = site.offset(tensor, [*(size - 1 for size in tensor.shape[:-1]), scalar.const(0)])
+        return tirx.And(start >= reach, start + reach <= last)
 
     def _holder(self, region: Region, name: str, register: Expr) -> tuple[Body, _Registers]:
         buffer, width = region.buffer, self._width
@@ -141,13 +179,11 @@ class _Runs:
         uncut = self._site.bounds.divides(self._width, region.buffer.shape[-1])
         return uncut and self._is_aligned(region)
 
-    def _is_whole(self, region: Region, indices: list[Expr]) -> Expr:
-        """Whether one access can move this run."""
-        inside = self._site.inside(region.buffer, region.element(indices), self._width)
+    def _is_on_boundary(self, region: Region, indices: list[Expr]) -> Expr:
         if self._is_aligned(region):
-            return inside
+            return scalar.lift(True)
         test = f"is_aligned<{self._width * region.buffer.element_bytes}>"
-        return scalar.all_of([inside, value_of(test, self._address(region, indices), dtype="bool")])
+        return value_of(test, self._address(region, indices), dtype="bool")
 
     def _move(self, held: _Registers, region: Region, indices: list[Expr]) -> Body:
         """One wide access, or where that cannot be, one for each element."""
@@ -158,7 +194,9 @@ class _Runs:
         size = self._width * region.buffer.element_bytes
         whole = do(f"copy_vector<{size}>", *addresses[:: 1 if loads else -1])
         needless = self._is_regular(region) and not loads
-        return when(self._is_whole(region, indices), [whole], () if needless else apart)
+        inside = self._site.inside(region.buffer, region.element(indices), self._width)
+        fits = scalar.all_of([inside, self._is_on_boundary(region, indices)])
+        return when(fits, [whole], () if needless else apart)
 
     def _by_elements(self, held: _Registers, region: Region, indices: list[Expr]) -> Body:
         site, buffer, (values, start) = self._site, region.buffer, held
