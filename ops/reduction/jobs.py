@@ -85,7 +85,7 @@ def _access(matrices: list[Layout], moves_freely: bool) -> Access:
         side_by_side = moves_freely and first.strides[1] == 1 and rows >= WARP // 2
         return Access(element_bytes, across=WARP if side_by_side else 1)
     if width % vector == 0 and (_is_aligned(last) or not moves_freely):
-        return Access(element_bytes, vector)
+        return Access(element_bytes, vector, aligned=_is_aligned(first))
     if moves_freely and width >= _LEAST_SHIFTED_RUNS * vector:
         return Access(element_bytes, vector, shifted=True)
     return Access(element_bytes)

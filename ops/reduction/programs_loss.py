@@ -125,12 +125,15 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
                         terms[i, j] = gains[j]
                     T.reduce_sum(terms, weights, dim=1, clear=False)
                 if smooth:
+                    for i, j in T.Parallel(*block.shape):  # Places past the row's end add nothing.
+                        values[i, j] = T.if_then_else(
+                            block.holds(left + j), values[i, j], _anchor(picked[i])
+                        )
                     for i, j in T.Parallel(*block.shape):
                         gap = _anchor(picked[i]) - values[i, j]
                         terms[i, j] = gap * gains[j] if s.has("weight") else gap
-                    block.pad(terms, left, 0)
                     T.reduce_sum(terms, gaps, dim=1, clear=False)
-                sums.add(values, left, values)
+                sums.add(values, left, terms)
             sums.finish()
             if smooth:
                 T.cluster_reduce([gaps, weights] if s.has("weight") else gaps, "sum")

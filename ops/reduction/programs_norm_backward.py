@@ -107,7 +107,6 @@ def gradients_program(variant: Variant, centered: bool) -> Program:
     tiles = T.ceildiv(s.rows, tiling.rows)
     walks = s.has("weight_shares") or s.has("bias_shares")
     shares = T.dynamic("shares") if walks else tiles * s.groups
-    ahead = walks and tiling.ahead
 
     def block_of(number: Any) -> Block:
         group, number = (number // tiles, number % tiles) if variant.grouped else (0, number)
@@ -139,19 +138,18 @@ def gradients_program(variant: Variant, centered: bool) -> Program:
                 T.clear(weight_sums)
             if s.has("bias_shares"):
                 T.clear(bias_sums)
-            if ahead:
+            if walks:
                 tile.load(block_of(share), left, x, grad, statistics)
             turns = T.ceildiv(tiles * s.groups - share, shares) if walks else 1
             for turn in range(turns):
                 block = block_of(turn * shares + share)
-                if not ahead:
+                if not walks:
                     tile.load(block, left, x, grad, statistics)
                 if s.has("grad_summed"):
                     block.load(grad_summed, left, carried)
                 tile.normalize()
-                if ahead:
-                    tile.load(block_of((turn + 1) * shares + share), left, x, grad, statistics)
                 if walks:
+                    tile.load(block_of((turn + 1) * shares + share), left, x, grad, statistics)
                     for i, j in T.Parallel(*block.shape):
                         if s.has("weight_shares"):
                             weight_sums[i, j] += tile.weighted[i, j] * tile.normalized[i, j]

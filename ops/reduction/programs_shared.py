@@ -86,11 +86,14 @@ class Block:
             terms = zip((group, self.top), x.strides, strict=False)
             start = sum(i % tiling.vector * (stride % tiling.vector) for i, stride in terms)
             self.shift = (offset + start) % tiling.vector
-        self.stride = tiling.columns * tiling.cluster
-        self.steps = T.ceildiv(sizes.width + self.shift, self.stride) if tiling.streams else 1
+        self._start = self.rank * tiling.columns * (tiling.parked or 1) - self.shift
+        self.stride = tiling.columns * (1 if tiling.parked else tiling.cluster)
+        self.steps = tiling.parked or 1
+        if tiling.streams and not tiling.parked:
+            self.steps = T.ceildiv(sizes.width + self.shift, self.stride)
 
     def left(self, step: Any) -> Any:
-        return step * self.stride + self.rank * self.shape[1] - self.shift
+        return step * self.stride + self._start
 
     def left_going_back(self, step: Any) -> Any:
         """The end of a row is the likeliest to be still in L2."""

@@ -1,48 +1,72 @@
 """Softmax and its logarithm, forward and backward."""
 
+from typing import Any
+
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.reduction.programs_shared import LOG2_E, Block, Exponentials, Sizes
 from torch_tilescale.ops.reduction.variant import Variant
 
 
+class _Source:
+    """Where a block's tiles come from: the tensor, or the shared memory that they are parked in."""
+
+    def __init__(self, block: Block, x: Any) -> None:
+        self._block, self._x, self._parked = block, x, None
+        if block.sizes.tiling.parked:
+            self._park()
+
+    @T.macro
+    def _park(self) -> None:
+        rows, columns = self._block.shape
+        parked = T.alloc_shared((rows, columns * self._block.steps), self._x.dtype)
+        self._block.load(self._x, self._block.left(0), parked)
+        self._parked = parked
+
+    def load(self, step: Any, values: Any) -> None:
+        if self._parked is None:
+            self._block.load(self._x, self._block.left(step), values)
+        else:
+            T.copy(self._parked[0, step * values.shape[1]], values)
+
+
 def forward_program(variant: Variant, log: bool) -> Program:
-    s, streams = Sizes(variant), variant.tiling.streams
+    s, tiling = Sizes(variant), variant.tiling
+    keeps_terms = not (log or tiling.streams)
 
     @T.prim_func
     def softmax(ruler: s.ruler, x: s.matrix("x"), scale: T.float32, out: s.matrix("out")) -> None:
         with s.kernel() as (number, group):
-            block = Block(s, number, group, out)
-            values = s.tile()
+            block, values = Block(s, number, group, out), s.tile()
             terms = s.tile() if log else values
             (factor,) = s.row_values(1)
             s.spread(values)
+            source = _Source(block, x)
 
             sums = Exponentials(block, scale)
             for step in range(block.steps):
-                block.load(x, block.left(step), values)
+                source.load(step, values)
                 sums.add(values, block.left(step), terms)
             sums.finish()
 
             for i in T.Parallel(block.shape[0]):
                 if log:
                     factor[i] = T.log(sums.total[i])
-                elif streams or variant.tiling.cluster == 1:
-                    factor[i] = 1 / sums.total[i]
-                else:
+                elif keeps_terms and tiling.cluster > 1:
                     factor[i] = sums.of(sums.own_peak[i], sums.peak[i]) / sums.total[i]
+                else:
+                    factor[i] = 1 / sums.total[i]
             for step in range(block.steps):
-                left = block.left_going_back(step)
-                if streams:
-                    block.load(x, left, values)
+                if tiling.streams:
+                    source.load(block.steps - 1 - step, values)
                 for i, j in T.Parallel(*block.shape):
                     if log:
                         values[i, j] = (values[i, j] - sums.peak[i]) * scale - factor[i]
-                    elif streams:
-                        values[i, j] = sums.of(values[i, j], sums.peak[i]) * factor[i]
-                    else:
+                    elif keeps_terms:
                         values[i, j] *= factor[i]
-                block.store(values, out, left)
+                    else:
+                        values[i, j] = sums.of(values[i, j], sums.peak[i]) * factor[i]
+                block.store(values, out, block.left_going_back(step))
 
     return softmax
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch_tilescale.lowering.launch import ALIGNMENT
-from torch_tilescale.lowering.machine import H100, PORTABLE_CLUSTER, WARP
+from torch_tilescale.lowering.machine import H100, LARGEST_CLUSTER, PORTABLE_CLUSTER, WARP
 from torch_tilescale.lowering.sizes import ceildiv
 
-_LEAST_THREADS = 128
+_LEAST_THREADS, _MOST_THREADS = 128, 256
 # With this many 16-byte runs side by side, a warp's accesses fill whole cache lines.
 _RUNS_IN_LINE = 8
 # Each row that a thread works on has its own statistics, and its own shuffles.
 _MOST_ROWS_A_THREAD = 4
-_WORKING_REGISTERS = 24
+_WORKING_REGISTERS, _SHIFTING_REGISTERS = 32, 8
+_BLOCK_OVERHEAD_BYTES = 2048
 # A block's share of a weight's gradient is written and read again, so it must stand for many rows.
 _LEAST_ROWS_A_SHARE = 8
 # Clusters of more than two blocks leave the odd multiprocessors of each group idle.
@@ -39,7 +40,7 @@ class Tiling:
     shifted: bool = False
     across: bool = False
     resident: int = 1  # Blocks on one multiprocessor, which limits each thread's registers.
-    ahead: bool = False  # Whether a program that walks down the rows loads the next ones early.
+    parked: int = 0  # How many tiles a block keeps in shared memory, to stream them from there.
 
     @property
     def unit(self) -> int:
@@ -67,31 +68,33 @@ class Access:
     vector: int = 1
     shifted: bool = False
     across: int = 1
+    aligned: bool = False  # Whether the main input's rows start and end on 16 bytes.
 
 
 @dataclass(frozen=True)
 class _Appetite:
-    """What a program asks of a thread. It takes `usual` elements, or up to `most` where that saves
-    blocks. For each it keeps `floats` in float32, and `copies` in the tensors' own type."""
+    """What a program asks of a thread. It takes `usual` elements, or up to `most` once the cluster
+    is full. For each it keeps `floats` in float32, and `copies` in the tensors' own type."""
 
     usual: int
     most: int
     floats: float
     copies: float = 0
-    most_lanes: int = 256
-    most_blocks: int = PORTABLE_CLUSTER
+    block: int = 8192  # The most elements of a row that one block usually takes.
+    most_blocks: int = LARGEST_CLUSTER
     steps: int = 1  # How many tiles of a row a block takes before another block joins it.
+    parks: bool = False
 
 
 _APPETITES = {
-    "softmax.forward": _Appetite(32, 64, floats=1),
+    "softmax.forward": _Appetite(32, 64, floats=1, parks=True),
     "softmax.backward": _Appetite(32, 64, floats=0, copies=2),
-    "loss.reduce": _Appetite(32, 32, floats=1, steps=4),
-    "loss.forward": _Appetite(32, 32, floats=1, steps=4),
-    "loss.backward": _Appetite(32, 32, floats=1, most_lanes=128, most_blocks=1),
-    "norm.forward": _Appetite(32, 64, floats=1, copies=0.5),
-    "norm_backward.row_sums": _Appetite(16, 16, floats=0, copies=3, steps=4),
-    "norm_backward.gradients": _Appetite(16, 16, floats=5, copies=2),
+    "loss.reduce": _Appetite(32, 32, floats=1, most_blocks=PORTABLE_CLUSTER, steps=4),
+    "loss.forward": _Appetite(32, 32, 1, 0, 4096, PORTABLE_CLUSTER, steps=4),
+    "loss.backward": _Appetite(32, 32, floats=1, most_blocks=1),
+    "norm.forward": _Appetite(32, 64, floats=0.5, copies=1),
+    "norm_backward.row_sums": _Appetite(16, 16, 2, 3, 4096, PORTABLE_CLUSTER, steps=4),
+    "norm_backward.gradients": _Appetite(24, 24, 4.5, 2, 4096, PORTABLE_CLUSTER),
 }
 
 
@@ -102,9 +105,13 @@ def choose(program: str, access: Access, width: int) -> Tiling:
     if program == "norm_backward.column_sums":  # The narrower the rows, the more shares there are.
         lanes = min(_power_of_two(ceildiv(1 << 17, max(width, 1))), WARP)
         return Tiling(256, 256 // lanes, lanes, parts=8, vector=1, across=True, resident=4)
-    tiling = _spread(_APPETITES[program], access, width)
-    if program == "norm_backward.gradients":
-        return replace(tiling, cluster=1 if tiling.streams else tiling.cluster, ahead=True)
+    appetite = _APPETITES[program]
+    is_long = width > PORTABLE_CLUSTER * appetite.block
+    if appetite.parks and access.aligned and is_long and (parked := _parked(access, width)):
+        return parked
+    tiling = _with_residents(appetite, access, _spread(appetite, access, width))
+    if program == "norm_backward.gradients" and tiling.streams:  # Its sums come ready made.
+        return replace(tiling, cluster=1)
     return tiling
 
 
@@ -112,23 +119,49 @@ def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     vector, across = access.vector, access.across
     runs = max(ceildiv(width + (vector - 1) * access.shifted, vector), 2)
     usual, most = appetite.usual // vector, appetite.most // vector
-    lanes = min(_power_of_two(ceildiv(runs, usual)), appetite.most_lanes // across)
+    lanes = _power_of_two(ceildiv(runs, usual))
     if across == 1:
         lanes = max(lanes, min(_power_of_two(runs), WARP if vector == 1 else _RUNS_IN_LINE))
-    cluster = min(_power_of_two(ceildiv(runs, lanes * most * appetite.steps)), appetite.most_blocks)
+    each = min(_size_class(ceildiv(runs, lanes)), usual) * vector
+    lanes = min(lanes, _MOST_THREADS // across, _power_of_two(appetite.block // each + 1) // 2)
+    if access.shifted:  # Each row has a shift of its own, and so a block of its own.
+        lanes = max(lanes, _LEAST_THREADS)
+    cluster = min(_power_of_two(ceildiv(runs, lanes * usual * appetite.steps)), PORTABLE_CLUSTER)
+    cluster = min(
+        max(cluster, _power_of_two(ceildiv(runs, lanes * most * appetite.steps))),
+        appetite.most_blocks,
+    )
     streams = runs > cluster * lanes * most
     parts = usual if streams else _size_class(ceildiv(runs, lanes * cluster))
     threads = max(lanes * across, _LEAST_THREADS)
     rows = threads // lanes * max(min(usual // parts, _MOST_ROWS_A_THREAD), 1)
-    if access.shifted:  # Each row has a shift of its own.
-        threads, rows = lanes, 1
-    held = rows * lanes * parts * vector // threads
-    each = appetite.floats + appetite.copies * access.element_bytes / 4
-    room = min(int(H100.registers / (held * each + _WORKING_REGISTERS)), H100.resident_warps * WARP)
-    resident = max(room // threads, 1)
-    return Tiling(
-        threads, rows, lanes, parts, vector, cluster, streams, access.shifted, across > 1, resident
-    )
+    rows = 1 if access.shifted else rows
+    return Tiling(threads, rows, lanes, parts, vector, cluster, streams, access.shifted, across > 1)
+
+
+def _parked(access: Access, width: int) -> Tiling | None:
+    """Shared memory holds 16-bit values in half the room that float32 takes in registers. More
+    blocks then fit on a multiprocessor, and some always have loads in flight."""
+    tiling = Tiling(_PARK[0], 1, _PARK[0], _PARK[1], access.vector, streams=True)
+    tiles, tile_bytes = ceildiv(width, tiling.columns), tiling.columns * access.element_bytes
+    for cluster in _PARK[2]:
+        parked = ceildiv(tiles, cluster)
+        resident = H100.shared_bytes // (parked * tile_bytes + _BLOCK_OVERHEAD_BYTES)
+        if resident >= _PARK[3]:
+            resident = min(resident, H100.registers // (_PARK[4] * tiling.threads))
+            return replace(tiling, cluster=cluster, resident=resident, parked=parked)
+    return None
+
+
+_PARK = (256, 4, (8, 16), 3, 48)
+
+
+def _with_residents(appetite: _Appetite, access: Access, tiling: Tiling) -> Tiling:
+    held, words = tiling.rows * tiling.columns // tiling.threads, access.element_bytes / 4
+    registers = held * (appetite.floats + appetite.copies * words) + _WORKING_REGISTERS
+    registers += _SHIFTING_REGISTERS * tiling.shifted
+    threads = min(int(H100.registers / registers), H100.resident_warps * WARP)
+    return replace(tiling, resident=max(min(threads // tiling.threads, H100.resident_blocks), 1))
 
 
 class NormBackward(NamedTuple):

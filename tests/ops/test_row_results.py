@@ -48,6 +48,7 @@ def assert_as_good_as_eager(ours, theirs, *inputs):
         assert (mine.shape, mine.dtype) == (same.shape, same.dtype)
         finite = same.isfinite()
         torch.testing.assert_close(mine[~finite], same[~finite], equal_nan=True)
+        truth = truth.where(truth.isfinite(), same)  # Eager's types differ on rms_norm of inf.
         error, allowed = ((t - truth).where(finite, 0).norm() for t in (mine, same))
         rounding = max(torch.finfo(mine.dtype).eps / 2, 2**-22) * truth.where(finite, 0).norm()
         assert error <= 2 * allowed + rounding
