@@ -55,7 +55,16 @@ def layouts_for(
 ) -> dict[str, FragmentLayout]:
     """The layouts of these operations' fragments and parallel loops, over this many threads."""
     body = tuple(stmt for stmt in walk.walk(program.body) if stmt.id in operations)
-    return _Inference(program, body, threads).solve()
+    try:
+        return _Inference(program, body, threads, results_follow_sources=True).solve()
+    except LayoutError as error:
+        if not any(isinstance(stmt, Reduce) for stmt in walk.walk(body)):
+            raise
+        # At the price of a barrier, a reduction can deliver to the layout that its users need.
+        try:
+            return _Inference(program, body, threads, results_follow_sources=False).solve()
+        except LayoutError:
+            raise error from None
 
 
 def fragment_accesses(
@@ -82,8 +91,11 @@ def _loop_dims(loop: Parallel, buffer: Buffer, indices: Sequence[Expr]) -> list[
 
 
 class _Inference:
-    def __init__(self, program: Program, body: Body, threads: int) -> None:
+    def __init__(
+        self, program: Program, body: Body, threads: int, results_follow_sources: bool
+    ) -> None:
         self._program, self._threads = program, threads
+        self._results_follow_sources = results_follow_sources
         self._statements = list(walk.walk(body))
         self._loops = [s for s in self._statements if isinstance(s, Parallel)]
         self._reduces = any(isinstance(stmt, (Reduce, Scan)) for stmt in self._statements)
@@ -199,7 +211,7 @@ class _Inference:
             for stmt in self._statements:
                 if isinstance(stmt, Parallel):
                     self._through_loop(stmt)
-                elif isinstance(stmt, Reduce):
+                elif isinstance(stmt, Reduce) and self._results_follow_sources:
                     self._through_reduction(stmt)
                 elif (
                     isinstance(stmt, Copy)

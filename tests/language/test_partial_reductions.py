@@ -73,6 +73,28 @@ def test_the_result_may_have_a_layout_of_its_own(device, first, copies, meeting)
     assert barriers(check_row_sums(device, layout, result)) == [meeting]
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_a_result_goes_to_the_threads_that_use_it(device, written):
+    @T.prim_func
+    def kernel(X: T.Tensor((16, 256)), Y: T.Tensor((16, 32))):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment((16, 256), T.float32), T.alloc_fragment((16, 32), T.float32)
+            total = T.alloc_fragment(16, T.float32)
+            if written:
+                T.annotate_layout({x: T.Fragment(x.shape, forward_thread_fn=lambda i, j: j // 4)})
+            T.copy(X, x)
+            T.copy(Y, y)
+            T.reduce_sum(x, total)
+            for i, j in T.Parallel(16, 32):
+                y[i, j] *= total[i]
+            T.copy(y, Y)
+
+    x, y = integers(16, 256), integers(16, 32)
+    expected = y * x.sum(1, keepdim=True)
+    run(kernel, device, x, y)
+    assert_equal(y, expected)
+
+
 def test_copies_of_an_element_count_once(device):
     layout = T.Fragment((2, 64), forward_thread_fn=lambda i, j, copy: j * 2 + copy, replicate=2)
     check_row_sums(device, layout)

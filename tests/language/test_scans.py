@@ -61,6 +61,22 @@ def test_written_layouts(device, thread, reverse):
     assert_equal(y, expected("cumsum", x, 2, reverse))
 
 
+def test_from_one_written_layout_into_another(device):
+    @T.prim_func
+    def scan(X: T.Tensor(256), Y: T.Tensor(256)):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment(256, T.float32), T.alloc_fragment(256, T.float32)
+            T.annotate_layout({x: T.Fragment(256, forward_thread_fn=lambda j: j % 128)})
+            T.annotate_layout({y: T.Fragment(256, forward_thread_fn=lambda j: 64 + j // 4)})
+            T.copy(X, x)
+            T.cumsum(x, y)
+            T.copy(y, Y)
+
+    x, y = integers(256), torch.zeros(256)
+    run(scan, device, x, y)
+    assert_equal(y, x.cumsum(0))
+
+
 def test_both_ways_through_an_accumulator(device):
     @T.prim_func
     def scan(A: T.Tensor((128, 64), T.float16), Y: T.Tensor((128, 128))):
