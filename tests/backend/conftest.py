@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from benchmarks.checks import count_products
+from torch_tilescale.backend.dynamo_pass import take_before_autograd
+from torch_tilescale.backend.policy import Policy
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +57,40 @@ def check(assert_near):
         return count_products(lambda: compiled(*args))
 
     return check
+
+
+@pytest.fixture
+def rewritten():
+    """Compiles a function. On the CPU it runs as the pass before autograd leaves it, which saves
+    the seconds that Inductor's C++ takes to build."""
+
+    def only_rewrite(module, inputs):
+        take_before_autograd(module, Policy(force=True, emulate=True), lambda *_: None)
+        return module
+
+    def rewritten(fn, device, **settings):
+        if device == "cpu":
+            return torch.compile(fn, backend=only_rewrite, fullgraph=True, **settings)
+        options = {"force": True}
+        return torch.compile(fn, backend="tilescale", fullgraph=True, options=options, **settings)
+
+    return rewritten
+
+
+@pytest.fixture
+def reasons():
+    """Why an H100 would leave each candidate that is matched before autograd."""
+
+    def reasons(fn, *args):
+        def only_match(module, inputs):
+            take_before_autograd(
+                module, Policy(assume_hopper=True), lambda _, why: found.append(why)
+            )
+            return lambda *_: [None] * len(module.graph.output_node().args[0])
+
+        found = []
+        torch.compiler.reset()
+        torch.compile(fn, backend=only_match, fullgraph=True)(*args)
+        return found
+
+    return reasons

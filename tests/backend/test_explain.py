@@ -52,7 +52,7 @@ def test_the_table_gives_identical_layers_one_row(randn):
     def fn(x, weight, wide):
         for _ in range(3):
             x = x @ weight
-        return x.float() @ wide
+        return x.mT.float().mT @ wide
 
     report = explain(fn, randn(8, 32), randn(32, 32), randn(32, 16, dtype=torch.float32))
     line = fn.__code__.co_firstlineno
@@ -111,15 +111,15 @@ def test_what_is_left_has_a_reason(case):
     assert not report.kernels
 
 
-def test_a_masked_encoder_layer_is_named_with_a_way_out_that_works(randn):
-    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).bfloat16().eval()
-    x, mask = randn(2, 8, 32), randn(8, 8)
+def test_a_fused_encoder_layer_is_named_with_a_way_out_that_works(randn):
+    layer = nn.TransformerEncoderLayer(24, 2, 64, batch_first=True).bfloat16().eval()
+    x = randn(2, 8, 24)  # Attention has no kernel for heads of 12.
     with torch.no_grad():
-        (declined,) = explain(layer, x, mask).declined
+        (declined,) = explain(layer, x).declined
         assert "set_fastpath_enabled(False)" in declined.reason
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            assert len(explain(layer, x, mask).kernels) == 4
+            assert len(explain(layer, x).kernels) == 4
         finally:
             torch.backends.mha.set_fastpath_enabled(True)
 

@@ -53,21 +53,80 @@ def test_multi_head_attention_in_training(case, device, randn, assert_near):
     assert count_attention(lambda: step(compiled)) == (1, 1, 0)
 
 
+def masks(case, device):
+    """For 2 sequences of 24, and 2 heads. The second sequence hides all its keys in "no keys"."""
+    later = torch.ones(24, 24, dtype=torch.bool, device=device).triu(1)
+    lengths = torch.tensor([[17], [0 if case == "no keys" else 24]], device=device)
+    padding = torch.arange(24, device=device) >= lengths
+    bias = torch.randn(4, 24, 24, device=device).relu().bfloat16()
+    return {
+        "padding": (None, padding, False),
+        "no keys": (None, padding, False),
+        "causal": (later, None, True),
+        "causal and padding": (later, padding, True),
+        "bias for each head": (bias, None, False),
+    }[case]
+
+
+CASES = ["padding", "no keys", "causal", "causal and padding", "bias for each head"]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kind", ["encoder", "attention", "unused weights"])
+@torch.no_grad()
+def test_masks_in_inference(kind, case, device, randn, rewritten):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    layer, x = randomized(layer, device).eval(), randn(2, 24, 32, device=device)
+    mask, padding, is_causal = masks(case, device)
+
+    def fn(x):
+        if kind == "encoder":
+            return layer(x, mask, padding, is_causal)
+        return layer.self_attn(x, x, x, padding, kind != "attention", mask, True, is_causal)[0]
+
+    compiled = rewritten(fn, device)
+    # Under any compiler MultiheadAttention leaves its fast path, which differs where no key is seen.
+    expected = torch.compile(fn, backend="eager")(x)
+    torch.testing.assert_close(compiled(x), expected, rtol=0, atol=0.1, equal_nan=True)
+    assert count_attention(lambda: compiled(x)).forward == 1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_masks_in_training(case, device, randn, rewritten, assert_near):
+    layer = randomized(nn.MultiheadAttention(32, 2), device)
+    x = randn(24, 2, 32, device=device, grad=True)
+    mask, padding, is_causal = masks(case, device)
+
+    def fn(x):
+        return layer(x, x, x, padding, False, mask, is_causal=is_causal)[0]
+
+    def step(fn):
+        out = fn(x)
+        return out, *torch.autograd.grad(out, [x, *layer.parameters()], x.detach())
+
+    compiled = rewritten(fn, device)
+    assert_near(step(compiled), step(fn), tolerance=2**-5)
+    assert count_attention(lambda: step(compiled))[:2] == (1, 1)
+
+
+def test_the_products_of_a_masked_layer_are_taken(randn):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).bfloat16().eval()
+    with torch.no_grad():
+        report = explain(layer, randn(2, 24, 32), *masks("causal and padding", "cpu"))
+    assert ["gemm" in kernel.op for kernel in report.kernels] == [True, False, True, True, True]
+
+
 @pytest.mark.parametrize(
     ("settings", "arguments", "reason"),
     [
-        ({}, {"need_weights": True}, "pass need_weights=False"),
-        ({"dropout": 0.1}, {}, "has dropout"),
-        ({}, {"attn_mask": torch.eye(8, dtype=torch.bool)}, "masks additive"),
-        ({}, {"key_padding_mask": torch.eye(2, 8, dtype=torch.bool)}, "masks additive"),
+        ({}, {"need_weights": True}, "the weights are used"),
+        ({"dropout": 0.1}, {}, "have dropout"),
+        ({}, {"attn_mask": torch.zeros(8, 8).bfloat16().requires_grad_()}, "needs a gradient"),
         ({"add_bias_kv": True}, {}, "keys of its own"),
         ({"add_zero_attn": True}, {}, "keys of its own"),
     ],
 )
-@torch.no_grad()
-def test_a_layer_that_stays_closed_has_a_reason(settings, arguments, reason, randn):
+def test_a_layer_that_stays_closed_has_a_reason(settings, arguments, reason, randn, reasons):
     layer, x = nn.MultiheadAttention(32, 2, **settings).bfloat16(), randn(8, 2, 32)
-    report = explain(layer, x, x, x, **{"need_weights": False, **arguments})
-    (declined,) = (entry for entry in report.declined if "Multihead" in entry.summary)
-    assert reason in declined.reason
-    assert all(kernel.op == "gemm" for kernel in report.kernels)
+    (given,) = reasons(lambda x: layer(x, x, x, **{"need_weights": False, **arguments}), x)
+    assert reason in given

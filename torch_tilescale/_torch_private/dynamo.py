@@ -4,12 +4,89 @@ import collections
 import contextlib
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+
+
+class Dispatch(NamedTuple):
+    """One op as the dispatcher saw it. `arguments` follow its schema, with the defaults."""
+
+    name: str
+    arguments: dict[str, Any]
+    writes: bool
+
+
+class _SecondOp(BaseException):
+    pass
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, result: object) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.result = result
+        self.seen: list[Dispatch] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "prim":  # A fake tensor answers `.device` through the dispatcher.
+            return op(*args, **(kwargs or {}))
+        schema = op._schema
+        arguments = {parameter.name: parameter.default_value for parameter in schema.arguments}
+        arguments |= dict(zip(arguments, args, strict=False)) | (kwargs or {})
+        self.seen.append(Dispatch(schema.name, arguments, schema.is_mutable))
+        count = len(self.result) if isinstance(self.result, tuple) else None
+        if len(self.seen) > 1 or len(schema.returns) not in (1, count):
+            raise _SecondOp
+        return self.result
+
+
+def dispatched(call: Callable[[], object], result: object) -> tuple[list[Dispatch], object] | None:
+    """The ops that `call` asks for, and what it returns. None if it needs more than one.
+
+    The op does not run: `result` is its answer. Composite ops, such as matmul, arrive whole.
+    """
+    with (
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+        _Recorder(result) as recorder,
+    ):
+        try:
+            returned = call()
+        except _SecondOp:
+            return None
+    return recorder.seen, returned
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Equal for the fake tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def folded_constant(tensor: torch.Tensor) -> float | None:
+    """The number in a fake tensor that was computed from `torch.tensor(number)` alone."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    real = getattr(tensor, "constant", None)
+    with unset_fake_temporarily():
+        return None if real is None or real.dim() or real.is_complex() else float(real.item())
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    """The number as a tensor of this dtype holds it."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    with unset_fake_temporarily():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).real)
+
+
+def example_number(number: torch.SymInt | torch.SymFloat) -> float | None:
+    """The value that it had when traced, with no guard. None if it depends on data."""
+    hint = number.node.hint
+    return None if hint is None else float(hint)
 
 
 def is_whole_function(module: fx.GraphModule, function: Callable[..., Any]) -> bool:

@@ -19,6 +19,9 @@ FP32_REASON = (
     "cast the model to bf16 or fp16, or run it under torch.autocast"
 )
 
+# Gives a node as something to compute with: a proxy, or its fake tensor. All else passes through.
+Lift = Callable[[Any], Any]
+
 _DTYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -31,18 +34,22 @@ _DTYPE_NAMES = {
 class Call:
     """A call of `torch.ops.tilescale.<op>`.
 
-    `describe` takes the same arguments, and gives the kernel that they get, or None for none.
-    `why_slow` is set where torch is expected to be faster. For a call inside one of torch's
-    layers, `args` are the layer's, and `opened` computes the whole layer from them.
-    With `made`, the graph already holds the call, and there is nothing to decide or replace.
+    `why_slow` is set where torch is expected to be faster.
+
+    In an ATen graph, `describe` takes `args`, and gives the kernel that they get, or None for
+    none. With `made`, the graph already holds the call, and there is nothing to decide or replace.
+
+    In Dynamo's graph, `write` computes the candidate's result around the call. If the results of
+    the nodes in `also` are wanted too, it returns them after that one.
     """
 
     op: str
-    args: tuple[fx.node.Argument, ...]
-    describe: Callable[..., KernelSpec | None]
+    args: tuple[fx.node.Argument, ...] = ()
+    describe: Callable[..., KernelSpec | None] | None = None
     why_slow: str | None = None
-    opened: Callable[..., object] | None = None
     made: bool = False
+    write: Callable[[Lift], Any] | None = None
+    also: tuple[fx.Node, ...] = ()
 
     @property
     def target(self) -> Any:
@@ -54,6 +61,7 @@ class Call:
         sizes = (n for t in tensors for n in (*t.shape, *t.stride(), t.storage_offset()))
         if any(_torch_private.example_size(size) is None for size in sizes):
             values = [_with_typical_sizes(v) if isinstance(v, torch.Tensor) else v for v in values]
+        assert self.describe
         return self.describe(*values)
 
 
@@ -80,6 +88,12 @@ def value(node: fx.node.Argument) -> torch.Tensor:
     assert isinstance(node, fx.Node)
     result: torch.Tensor = node.meta["val" if "val" in node.meta else "example_value"]
     return result
+
+
+def lift_value(arg: Any) -> Any:
+    """The `Lift` that only finds shapes and dtypes."""
+    found = value(arg) if isinstance(arg, fx.Node) else arg
+    return found.detach() if isinstance(found, torch.Tensor) else found
 
 
 def called(node: fx.Node) -> str:

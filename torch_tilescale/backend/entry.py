@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from torch_tilescale._torch_private import inductor
-from torch_tilescale.backend.attention_pass import take_attention
+from torch_tilescale.backend.dynamo_pass import take_before_autograd
 from torch_tilescale.backend.graph_pass import cache_key, log_decision, take_operations
 from torch_tilescale.backend.joint_pass import prepare_graph
 from torch_tilescale.backend.policy import Policy
@@ -37,7 +37,7 @@ class Backend:
         policy, inductor_options = Policy.from_options(mode, options or {})
         _notify_if_all_is_left(graph, policy)
         settings = inductor.inductor_settings(mode, inductor_options)
-        take_attention(graph, policy, log_decision)
+        take_before_autograd(graph, policy, log_decision)
         run = functools.partial(take_operations, policy=policy)
         return inductor.compile_with_pass(
             graph, inputs, settings, prepare_graph, run, cache_key(policy)

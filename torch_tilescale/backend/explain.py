@@ -13,7 +13,8 @@ from torch import fx
 
 from torch_tilescale._torch_private import dynamo, inductor
 from torch_tilescale.backend import matchers
-from torch_tilescale.backend.attention_pass import take_attention
+from torch_tilescale.backend.dynamo_pass import take_before_autograd
+from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.joint_pass import prepare_graph
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entry
@@ -123,9 +124,10 @@ def _survey_backend(module: fx.GraphModule, examples: Sequence[object]) -> Calla
     entries: list[Entry] = []
 
     def visit(graph: fx.Graph, backward: bool) -> None:
+        fuse_products(graph, _POLICY)
         entries.extend(entry(c, _POLICY.why_left(c), backward) for c in matchers.candidates(graph))
 
-    take_attention(module, _POLICY, lambda c, reason: entries.append(entry(c, reason, False)))
+    take_before_autograd(module, _POLICY, lambda c, reason: entries.append(entry(c, reason, False)))
     written = inductor.visit_aten_graphs(module, examples, prepare_graph, visit)
 
     def run(*inputs: object) -> Any:

@@ -11,6 +11,7 @@ from torch_tilescale.backend.matchers import (
     gemm,
     other_products,
     own_attention,
+    own_rows,
 )
 
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
@@ -22,6 +23,7 @@ MATCHERS: Matchers = (
     decomposed_gemm.match,
     other_products.match,
     own_attention.match,
+    own_rows.match,
 )
 
 

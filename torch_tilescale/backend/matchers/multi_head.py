@@ -2,18 +2,21 @@
 
 import functools
 import inspect
+import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from torch_tilescale.backend.candidate import FP32_REASON, Call, Candidate, value
+from torch_tilescale.backend.candidate import Call, Candidate, Lift, value
 from torch_tilescale.backend.matchers import sdpa
-from torch_tilescale.ops.attention import why_unsupported
+from torch_tilescale.backend.regions import why_unreadable
 
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 _EXTRA_KEYS = ("bias_k", "bias_v", "add_zero_attn", "static_k", "static_v")
+_MASKS = ("attn_mask", "key_padding_mask")
 _OPERANDS = (
     *("query", "key", "value", "in_proj_weight", "q_proj_weight", "k_proj_weight"),
     *("v_proj_weight", "in_proj_bias", "out_proj_weight", "out_proj_bias"),
@@ -28,54 +31,73 @@ def match(node: fx.Node) -> Candidate | None:
     given = bound.arguments
     if given["use_separate_proj_weight"]:
         given["in_proj_weight"] = None
+    # As in torch, the causal hint stands for attn_mask only where that is the one mask.
+    given["is_causal"] &= given["key_padding_mask"] is None and not given["need_weights"]
+    if given["is_causal"]:
+        given["attn_mask"] = None
     dtype = node.meta["example_value"][0].dtype
     summary = sdpa.summary("MultiheadAttention", dtype, given["query"], given["key"])
-    if reason := _obstacle(given, dtype):
-        return Candidate((node,), summary, reason)
-    heads, is_causal = given["num_heads"], given["is_causal"]
-    query, key = (value(given[name]).shape for name in ("query", "key"))
-    q, k = (sdpa.split_heads(s[1], s[0], query[2], heads, dtype) for s in (query, key))
-    packed = given["query"] is given["key"] is given["value"]
-    call = Call(
-        "attention",
-        tuple(given[name] for name in _OPERANDS),
-        lambda *_: sdpa.describe(dtype, q, k, k, None, is_causal, None),
-        opened=functools.partial(_opened, heads, is_causal, packed),
+    call = Call("attention", write=functools.partial(_write, given, dtype))
+    return Candidate((node,), summary, _obstacle(node, given, dtype) or call)
+
+
+def _uses_weights(layer: fx.Node) -> bool:
+    """Whether anything reads the second of the layer's results."""
+    return any(
+        user.target is not operator.getitem or (user.args[1] != 0 and user.users)
+        for user in layer.users
     )
-    return Candidate((node,), summary, why_unsupported(q, k, k) or call)
 
 
-def _obstacle(given: dict[str, Any], dtype: torch.dtype) -> str | None:
-    operands = [given[name] for name in _OPERANDS if given[name] is not None]
-    if reason := sdpa.why_unreadable(operands):
+def _obstacle(node: fx.Node, given: dict[str, Any], dtype: torch.dtype) -> str | None:
+    if reason := why_unreadable([given[name] for name in (*_OPERANDS, *_MASKS) if given[name]]):
         return reason
-    if dtype == torch.float32:
-        return FP32_REASON
-    if given["need_weights"] is not False:
-        return "the kernel never forms the attention weights: pass need_weights=False"
-    if given["training"] and sdpa.number(given["dropout_p"]):
-        return "the layer has dropout, and the kernel has none"
-    # As in torch, the causal hint stands for attn_mask.
-    is_masked = given["attn_mask"] is not None and not given["is_causal"]
-    if is_masked or given["key_padding_mask"] is not None:
-        return "the layer makes its masks additive, and the kernel reads those slowly"
-    if any(given[name] for name in _EXTRA_KEYS):
-        return "the layer adds keys of its own"
     if value(given["query"]).dim() != 3 or not isinstance(given["num_heads"], int):
         return "the input has no batch dimension, or the number of heads is dynamic"
+    if reason := sdpa.why_no_heads(value(given["query"]).size(2), given["num_heads"], dtype):
+        return reason
+    if given["need_weights"] is not False and _uses_weights(node):
+        return "the weights are used, and the kernel never forms them"
+    if given["training"] and sdpa.number(given["dropout_p"]):
+        return sdpa.DROPOUT_REASON
+    is_trained = node.meta["example_value"][0].requires_grad
+    if is_trained and any(value(given[name]).requires_grad for name in _MASKS if given[name]):
+        return sdpa.MASK_GRADIENT_REASON
+    if any(given[name] for name in _EXTRA_KEYS):
+        return "the layer adds keys of its own"
     return None
 
 
-def _opened(heads: int, is_causal: bool, packed: bool, *operands: Any) -> tuple[Any, None]:
+def _write(given: dict[str, Any], dtype: torch.dtype, lift: Lift) -> tuple[Any, None]:
     """The tensors are (length, batch, width)."""
-    query, key, values, weight, *weights, bias, out_weight, out_bias = operands
-    if packed and weight is not None:
-        parts = F.linear(query, weight, bias).chunk(3, -1)
+    *inputs, weight, q_weight, k_weight, v_weight, bias, out_weight, out_bias = (
+        lift(given[name]) for name in _OPERANDS
+    )
+    if given["query"] is given["key"] is given["value"] and weight is not None:
+        parts = F.linear(inputs[0], weight, bias).chunk(3, -1)
         projected = [parts[index] for index in range(3)]
     else:
-        weights = weights if weight is None else weight.chunk(3)
+        weights = (q_weight, k_weight, v_weight) if weight is None else weight.chunk(3)
         biases = [None] * 3 if bias is None else bias.chunk(3)
-        projected = [F.linear(x, weights[i], biases[i]) for i, x in enumerate((query, key, values))]
-    q, k, v = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in projected)
-    out = torch.ops.tilescale.attention.default(q, k, v, None, is_causal)
+        projected = [F.linear(x, weights[i], biases[i]) for i, x in enumerate(inputs)]
+    q, k, v = (x.unflatten(-1, (given["num_heads"], -1)).permute(1, 2, 0, 3) for x in projected)
+    mask = _merged_mask(given, dtype, lift)
+    out = sdpa.attend(q, k, v, mask, given["is_causal"], None, None)
+    if given["need_weights"] and mask is not None:  # Torch then writes the softmax out.
+        out = torch.where((mask == -math.inf).all(-1, keepdim=True), math.nan, out)
     return F.linear(out.permute(2, 0, 1, 3).flatten(2).contiguous(), out_weight, out_bias), None
+
+
+def _merged_mask(given: dict[str, Any], dtype: torch.dtype, lift: Lift) -> Any:
+    """Additive, and not yet broadcast to (batch, heads, queries, keys)."""
+    masks = []
+    for name in filter(given.get, _MASKS):
+        mask, example = lift(given[name]), value(given[name])
+        if example.dtype == torch.bool:
+            mask = torch.where(mask, -math.inf, mask.new_zeros((), dtype=dtype))
+        if name == "key_padding_mask":
+            mask = mask[:, None, None]
+        elif example.dim() == 3:
+            mask = mask.unflatten(0, (-1, given["num_heads"]))
+        masks.append(mask)
+    return functools.reduce(operator.add, masks).to(dtype) if masks else None

@@ -1,0 +1,143 @@
+"""The pass over Dynamo's graph. It takes the ops that have their own backward pass, since
+autograd fixes what is saved."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+
+from torch_tilescale._torch_private import example_size, is_certain
+from torch_tilescale.backend import matchers
+from torch_tilescale.backend.candidate import Call, Candidate, value
+from torch_tilescale.backend.matchers import (
+    cross_entropy,
+    encoder_layer,
+    flex_attention,
+    multi_head,
+    norm,
+    row_reduction,
+    sdpa,
+    softmax,
+    written_attention,
+)
+from torch_tilescale.backend.normal_form import (
+    ADDED,
+    follow_writes,
+    is_tensor,
+    only_reader,
+    pin_numbers,
+    step,
+)
+from torch_tilescale.backend.policy import Policy
+from torch_tilescale.backend.products import permutation
+
+# Each sweep leaves alone what an earlier one has matched, since larger forms hold smaller ones.
+BEFORE_AUTOGRAD: tuple[matchers.Matchers, ...] = (
+    (
+        sdpa.match,
+        multi_head.match,
+        encoder_layer.match,
+        flex_attention.match,
+        written_attention.match,
+    ),
+    (cross_entropy.match, norm.match),
+    (softmax.match,),
+    (row_reduction.match,),
+)
+
+
+def take_before_autograd(
+    module: fx.GraphModule, policy: Policy, record: Callable[[Candidate, str | None], None]
+) -> None:
+    """Replaces what the policy takes, in sub-graphs too, and gives `record` what it leaves.
+    What is taken is reported from the ATen graphs, which show the kernels that run."""
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        changed = follow_writes(part.graph)
+        for candidate in _candidates(part.graph):
+            reason = policy.why_left(candidate)
+            if reason is None:
+                _replace(part.graph, candidate)
+                changed = True
+            else:
+                record(candidate, reason)
+        if changed:
+            part.recompile()
+
+
+def _candidates(graph: fx.Graph) -> Iterator[Candidate]:
+    """The caller may replace each before it asks for the next."""
+    claimed: set[fx.Node] = set()
+    for sweep in BEFORE_AUTOGRAD:
+        for node in list(graph.nodes):
+            if node.op not in ("call_function", "call_method") or node in claimed:
+                continue
+            found = next(filter(None, (match(node) for match in sweep)), None)
+            if found and claimed.isdisjoint(found.nodes):
+                claimed.update(found.nodes)
+                yield found
+
+
+def _replace(graph: fx.Graph, candidate: Candidate) -> None:
+    call, last = candidate.offer, candidate.nodes[-1]
+    assert isinstance(call, Call) and call.write
+    pin_numbers(candidate.nodes)
+    tracer, added = fx.proxy.GraphAppendingTracer(graph), last.prev
+    olds = (last, *call.also)
+    with graph.inserting_before(last):
+        written = call.write(lambda x: fx.Proxy(x, tracer) if isinstance(x, fx.Node) else x)
+        results = zip(olds, written if call.also else [written], strict=True)
+        news = [tracer.create_arg(_standing_in(old, result)) for old, result in results]
+    fresh = set()
+    while (added := added.next) is not last:
+        added.meta.update({ADDED: True, "stack_trace": candidate.nodes[0].meta.get("stack_trace")})
+        fresh.add(added)
+    for old, new in zip(olds, news, strict=True):
+        if isinstance(new, fx.Node):
+            new.meta.update(old.meta)
+        for user in [user for user in old.users if user not in fresh]:
+            if old is last or (user not in candidate.nodes and user > last):
+                _redirect(user, old, new)
+    # A node whose size is still asked for stays, and is dropped once sizes are symbols.
+    for node in reversed(candidate.nodes):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _redirect(user: fx.Node, old: fx.Node, new: fx.node.Argument) -> None:
+    """`new` may be a tuple, which is no node."""
+    user.args = fx.map_arg(user.args, lambda node: new if node is old else node)
+    user.kwargs = fx.map_arg(user.kwargs, lambda node: new if node is old else node)
+
+
+def _standing_in(old: fx.Node, result: Any) -> Any:
+    """The result, fit for all that the model may do with the old. Inductor drops idle copies."""
+    if not is_tensor(old):
+        return result
+    # Backward may need ours, and the model may write to its own.
+    result = result.clone() if value(old).requires_grad else result.detach()
+    order = _order_before_copy(old)
+    if order is None:  # Later views rely on torch's strides.
+        strides = [example_size(stride) or 0 for stride in value(old).stride()]
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    back = [order.index(axis) for axis in range(len(order))]
+    return result.permute(order).contiguous().permute(back)
+
+
+def _order_before_copy(result: fx.Node) -> list[int] | None:
+    """The order of its axes, if its one use is to be permuted into a contiguous tensor."""
+    user = only_reader(result)
+    if user is None:
+        return None
+    if first := permutation(user):
+        then = _order_before_copy(user)
+        return None if then is None else [first[axis] for axis in then]
+    if step(user).name not in ("convert", "reshape"):
+        return None
+    size_so_far = 1
+    for size, stride in zip(value(user).shape[::-1], value(user).stride()[::-1], strict=True):
+        if not (is_certain(size == 1) or is_certain(stride == size_so_far)):
+            return None
+        size_so_far *= size
+    return list(range(value(result).dim()))

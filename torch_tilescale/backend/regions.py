@@ -1,0 +1,80 @@
+"""Whether some nodes of Dynamo's graph can give way to one call, where the last of them stands.
+
+That graph is not functional, and the call reads every operand later than the nodes did.
+"""
+
+import operator
+from collections.abc import Collection, Iterable, Iterator
+
+from torch import fx
+
+from torch_tilescale._torch_private import example_size, is_plain_fake
+from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.normal_form import is_tensor, memory, only_reads, readers, step
+
+# After one of these, the graph's record of a tensor no longer shows what a node saw.
+_RESHAPES_IN_PLACE = (
+    *("as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_"),
+)
+
+
+def why_unreadable(nodes: Collection[fx.Node]) -> str | None:
+    tensors = [value(node) for node in nodes]
+    if not all(map(is_plain_fake, tensors)):
+        return "an operand is a tensor subclass, or is inside a torch.func transform"
+    if any(example_size(n) is None for t in tensors for n in (*t.shape, *t.stride())):
+        return "a size depends on a tensor's data"
+    if any(user.target in _RESHAPES_IN_PLACE for node in nodes for user in node.users):
+        return "an operand or the result is reshaped in place"
+    return None
+
+
+def is_private(inner: Iterable[fx.Node], nodes: Collection[fx.Node]) -> bool:
+    """Whether nothing but `nodes` reads any of `inner`."""
+    return all(reader in nodes for node in inner for reader in readers(node))
+
+
+def why_unsafe(nodes: Collection[fx.Node], last: fx.Node) -> str | None:
+    """`nodes` are all that the call replaces or looks through."""
+    operands = {
+        each for node in nodes for each in node.all_input_nodes if is_tensor(each)
+    }.difference(nodes)
+    if reason := why_unreadable([*operands, *filter(is_tensor, nodes)]):
+        return reason
+    if any(example_size(value(node).numel()) == 0 for node in operands):
+        return "a size is 0, so no kernel is needed"
+    if value(last).requires_grad and any(map(_drops_gradient, nodes)):
+        return "a part of it runs without gradients"
+    written = memory(node for node in nodes if step(node).in_place)
+    if written & memory(operands) or may_be_written([*operands, *nodes], nodes, last):
+        return "an operand may be written to before the last step"
+    return None
+
+
+def may_be_written(tensors: Iterable[fx.Node], nodes: Collection[fx.Node], last: fx.Node) -> bool:
+    """Whether another node may write to `tensors`, between the first of `nodes` and `last`."""
+    watched = memory(tensors)
+    return any(
+        memory(node.all_input_nodes) & watched and not only_reads(node)
+        for node in between(nodes, last)
+    )
+
+
+def between(nodes: Collection[fx.Node], last: fx.Node) -> Iterator[fx.Node]:
+    """The other nodes that stand after the first of `nodes` and before `last`."""
+    remaining, node = set(nodes) - {last}, last
+    while remaining:
+        node = node.prev
+        if node not in remaining:
+            yield node
+        remaining.discard(node)
+
+
+def _drops_gradient(node: fx.Node) -> bool:
+    # A softmax's gradient is the same with or without that of the maximum it subtracts.
+    if step(node).name in ("detach", "amax", "max") or node.target in (operator.getitem, getattr):
+        return False
+    inputs = (each for each in node.all_input_nodes if is_tensor(each) and node in readers(each))
+    wanted = any(value(each).requires_grad for each in inputs)
+    return wanted and is_tensor(node) and not value(node).requires_grad
