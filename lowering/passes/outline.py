@@ -238,13 +238,11 @@ def _is_function(node: Expr) -> bool:
 
 
 def _instructions(expr: Expr) -> int:
-    """Only float arithmetic and conversions count: unrolling folds the indexing away. What an
-    expression repeats is computed once."""
-    distinct = {scalar.tvm_ffi.structural_hash(node): node for node in scalar.nodes(expr)}
+    """Only float arithmetic and conversions count: unrolling folds the indexing away."""
     free = (tirx.Var, tirx.IntImm, tirx.FloatImm, scalar.Load)
     return sum(
         _FUNCTION_INSTRUCTIONS if _is_function(node) else 1
-        for node in distinct.values()
+        for node in scalar.nodes(expr)
         if not isinstance(node, free) and "float" in scalar.dtype_of(node)
     )
 

@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch_tilescale.language as T
+from torch_tilescale.language.builder import current
+from torch_tilescale.language.values import Value
 from torch_tilescale.lowering.dtypes import is_float
+from torch_tilescale.lowering.ir.nodes import Let
 from torch_tilescale.ops.expression.terms import CONSTANT, FUNCTIONS, LEAVES, Term, in_order
 
 
@@ -54,14 +57,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _REPEATING = ("abs", "min", "max", "expm1", "log1p")
 
 
-@T.macro
-def _held(value: Any) -> Any:
-    """A macro's argument is computed once if it is large, and not again at each use."""
-    return value
+def _held(term: Term, value: Value) -> Value:
+    """A plain name would repeat a small expression at each use, which the chooser counts."""
+    variable = current().variable(f"{term.op}_value", term.dtype)
+    current().emit(Let(variable, value.expr))
+    return Value(variable)
 
 
 def evaluate(results: Sequence[Term], read: Callable[[Term], Any], hold: bool = False) -> list[Any]:
-    """`read` gives each leaf's value. With `hold`, shared terms may become statements."""
+    """`read` gives each leaf's value. With `hold`, in a `T.Parallel`, shared terms are named."""
     values: dict[Term, Any] = {}
     order = in_order(results)
     uses = Counter([*results, *(arg for term in order for arg in term.args)])
@@ -74,5 +78,7 @@ def evaluate(results: Sequence[Term], read: Callable[[Term], Any], hold: bool = 
         else:
             value = _FUNCTIONS[term.op](*(values[arg] for arg in term.args))
         value = T.cast(value, term.dtype)
-        values[term] = _held(value) if hold and uses[term] > 1 else value
+        values[term] = (
+            _held(term, value) if hold and uses[term] > 1 and term.op != CONSTANT else value
+        )
     return [values[term] for term in results]
