@@ -71,7 +71,8 @@ def _check_body(
         certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
         for region in walk.regions(stmt) + elements:
             _check_inside(bounds, stmt, region, certain)
-            allowed = in_parallel if region in elements else region.is_whole
+            by_element = in_parallel or _is_lone_value(stmt, region)
+            allowed = by_element if region in elements else region.is_whole
             if region.buffer.space == "fragment" and not allowed:
                 raise ProgramError(
                     f"{region.buffer.name} is spread over the threads, so it is used either whole "
@@ -89,6 +90,13 @@ def _check_body(
             _check_atomic(stmt)
         parallel = in_parallel or isinstance(stmt, Parallel)
         _check_body(program, bounds, walk.children(stmt), parallel, _taken_inside(stmt, taken))
+
+
+def _is_lone_value(stmt: Stmt, element: Region) -> bool:
+    """Every thread can hold a fragment of one element, and so can read it anywhere."""
+    buffer = element.buffer
+    is_stored = isinstance(stmt, Store) and stmt.buffer is buffer
+    return buffer.space == "fragment" and buffer.whole().size == 1 and not is_stored
 
 
 def _taken_inside(stmt: Stmt, taken: Mapping[Var, range]) -> Mapping[Var, range]:

@@ -110,6 +110,7 @@ class _Inference:
         touched = sorted(walk.touches(tuple(self._statements)))
         for name in filter(self._program.written_layouts.__contains__, touched):
             self._obey(name)
+        self._give_scalars_to_all(touched)
         fragments = (
             b for name in touched if (b := self._program.buffers[name]).space == "fragment"
         )
@@ -136,6 +137,13 @@ class _Inference:
                 where,
             )
         self._fix(name, among(layout, self._threads), where)
+
+    def _give_scalars_to_all(self, touched: Sequence[str]) -> None:
+        """A fragment that is read outside any parallel loop has one element, in every thread."""
+        for stmt in walk.walk(_outside_loops(self._program)):
+            for name in sorted(walk.loaded(walk.expressions(stmt)).intersection(touched)):
+                if (buffer := self._program.buffers[name]).space == "fragment":
+                    self._fix(name, coalesced(buffer.extents, self._threads, 1), stmt.where)
 
     def _vector(self, key: str) -> int:
         """Where rows are reduced, tiles of one size tend to share a layout. It should then move
@@ -284,7 +292,7 @@ class _Inference:
         if not repeated or all(program.buffers[name].space != "fragment" for name in written):
             return
         loaded = walk.loaded(x for stmt in walk.walk(loop.body) for x in walk.expressions(stmt))
-        outside = walk.transform(program.body, lambda s: [] if isinstance(s, Parallel) else [s])
+        outside = _outside_loops(program)
         for name in sorted(written & loaded):
             space = program.buffers[name].space
             if space in ("global", "shared") or (space == "local" and name in walk.reads(outside)):
@@ -294,6 +302,10 @@ class _Inference:
                     loop.where,
                     details=f"Update {name} in a T.Parallel loop of its own.",
                 )
+
+
+def _outside_loops(program: Program) -> Body:
+    return walk.transform(program.body, lambda s: [] if isinstance(s, Parallel) else [s])
 
 
 def _table(layout: FragmentLayout, threads: Any) -> tuple[list[Any], Any]:

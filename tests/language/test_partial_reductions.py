@@ -95,6 +95,23 @@ def test_a_result_goes_to_the_threads_that_use_it(device, written):
     assert_equal(y, expected)
 
 
+def test_every_thread_can_read_a_result_of_one_element(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 64)), Y: T.Tensor((4, 128))):
+        with T.Kernel(4) as row:
+            x, total = T.alloc_fragment(64, T.float32), T.alloc_fragment(1, T.float32)
+            T.annotate_layout({x: T.Fragment(64, forward_thread_fn=lambda j: 32 + j)})
+            T.copy(X[row, :], x)
+            T.reduce_sum(x, total)
+            if total[0] > 0:
+                T.reduce_max(x, total)
+            Y[row, T.get_thread_binding()] = total[0] * 2
+
+    x, y = integers(4, 64) + torch.tensor([[3], [-3], [5], [-5]]), torch.zeros(4, 128)
+    run(kernel, device, x, y)
+    assert_equal(y, torch.where(x.sum(1) > 0, x.amax(1), x.sum(1))[:, None].expand(4, 128) * 2)
+
+
 def test_copies_of_an_element_count_once(device):
     layout = T.Fragment((2, 64), forward_thread_fn=lambda i, j, copy: j * 2 + copy, replicate=2)
     check_row_sums(device, layout)
