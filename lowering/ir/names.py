@@ -19,6 +19,10 @@ inf nan None True False threadIdx blockIdx blockDim gridDim warpSize
 _RESERVED = frozenset(_RESERVED_WORDS.split())
 
 
+class GivenId(str):
+    """An id that the compiler made up, because the program gave none."""
+
+
 class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from torch_tilescale.lowering.errors import Location, ProgramError, ScheduleError
+from torch_tilescale.lowering.errors import Location, ScheduleError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
-from torch_tilescale.lowering.ir.names import Names
+from torch_tilescale.lowering.ir.names import GivenId, Names
 from torch_tilescale.lowering.ir.nodes import (
-    Await,
     Body,
     Buffer,
     Copy,
@@ -30,28 +29,23 @@ from torch_tilescale.lowering.ir.nodes import (
     Signalling,
     Stmt,
     Store,
-    TryCancel,
     While,
 )
-from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
+from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.ir.show import show_value
-from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
-from torch_tilescale.lowering.passes.variation import THREAD, Variation
+from torch_tilescale.lowering.passes.divergence import seal_divergence, signals_by_hand
+from torch_tilescale.lowering.passes.variation import Variation
 from torch_tilescale.lowering.schedule.model import WSScope
 from torch_tilescale.lowering.schedule.outline import Space
 
 _S = TypeVar("_S", bound=Stmt)
 
 
-class GivenId(str):
-    """An id that the compiler made up, because the program gave none."""
-
-
 def split_operations(program: Program) -> Program:
     splitter = _Splitter(program)
     body = splitter.split(walk.transform(program.body, splitter.through_shared))
     result = replace(program, body=body, buffers=splitter.buffers)
-    return replace(result, body=_seal_divergence(Variation(result), program.thread, body))
+    return replace(result, body=seal_divergence(Variation(result), program.thread, body))
 
 
 class _Splitter:
@@ -176,7 +170,7 @@ class _Splitter:
             (only,) = stmt.body
             if only.id is None and (not isinstance(only, If) or only.otherwise):
                 stmt = replace(only, id=stmt.id)
-        if isinstance(stmt, If) and not (stmt.otherwise or stmt.id or _signals_by_hand(stmt)):
+        if isinstance(stmt, If) and not (stmt.otherwise or stmt.id or signals_by_hand(stmt)):
             yield from self._guard_each(stmt)
             return
         if isinstance(stmt, For):
@@ -202,12 +196,6 @@ def _moved(src: Region, dst: Region, stmt: Stmt) -> list[Stmt]:
     return [] if src is dst else [Copy(src, dst, engine="sync", where=stmt.where)]
 
 
-def _signals_by_hand(stmt: Stmt) -> bool:
-    """Such threads may be waiting for each other, so no barrier may come between their steps."""
-    inner = list(walk.walk([stmt]))
-    return any(isinstance(s, Signalling) for s in inner) and not any(map(_is_collective, inner))
-
-
 def _describe(stmt: Stmt) -> str:
     if isinstance(stmt, Signalling):
         return type(stmt).__name__.lower()
@@ -219,89 +207,3 @@ def _describe(stmt: Stmt) -> str:
     written = region.buffer.name if region else min(walk.writes([stmt]), default="nothing")
     simple = region is not None and not isinstance(stmt, Store)
     return f"{type(stmt).__name__.lower() if simple else 'compute'}_{written}"
-
-
-def _seal_divergence(variation: Variation, thread: Var, body: Body) -> Body:
-    """Wrap each statement through which threads may take different paths."""
-
-    def sealed(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Parallel):
-            return stmt
-        if isinstance(stmt, TryCancel):
-            raise ProgramError(
-                "Every thread would cancel a cluster here, and only one answer would be kept.",
-                stmt.where,
-                details="Put it under `if T.get_thread_binding() == 0`.",
-            )
-        if THREAD not in variation.of(walk.expressions(stmt)):
-            return walk.map_bodies(stmt, lambda inner: _seal_divergence(variation, thread, inner))
-        if _is_collective(stmt):
-            raise ProgramError(
-                "The threads do this together, so its operands cannot differ between them.",
-                stmt.where,
-            )
-        if not isinstance(stmt, (If, For, While)):
-            return stmt
-        _check_private_work(stmt, _picks_one_thread(variation, thread, stmt))
-        name = walk.unguard(stmt)[1].id
-        inner = walk.transform((stmt,), lambda s: [replace(s, id=None)])
-        return Group(inner, divergent=True, id=name, where=stmt.where)
-
-    return _side_by_side(tuple(map(sealed, body)))
-
-
-def _side_by_side(body: Body) -> Body:
-    """Neighbouring branches that signal by hand may be two ends of one exchange. They become one
-    operation, since a barrier between them would keep the second from ever starting."""
-    joined: list[Stmt] = []
-    for stmt in body:
-        match joined[-1:], stmt:
-            case [Group(divergent=True) as first], Group(
-                divergent=True, id=GivenId()
-            ) as second if _signals_by_hand(first) and _signals_by_hand(second):
-                joined[-1] = replace(first, body=first.body + second.body)
-            case _:
-                joined.append(stmt)
-    return tuple(joined)
-
-
-def _is_collective(stmt: Stmt) -> bool:
-    regions = walk.regions(stmt)
-    by_one_thread = any(region.buffer.space == "local" for region in regions) or (
-        isinstance(stmt, Copy)
-        and all(r.size == 1 and r.buffer.space != "fragment" for r in regions)
-    )
-    return isinstance(stmt, TILE_OPERATIONS) and not by_one_thread
-
-
-def _picks_one_thread(variation: Variation, thread: Var, stmt: Stmt) -> bool:
-    if not isinstance(stmt, If) or stmt.otherwise or not isinstance(stmt.condition, tirx.EQ):
-        return False
-    return thread.same_as(stmt.condition.a) and THREAD not in variation.of([stmt.condition.b])
-
-
-def _check_private_work(branch: Stmt, one_thread: bool) -> None:
-    """No barrier can stand where only some threads pass, so they must not exchange data there."""
-    stores: dict[str, set[str]] = {}
-    for stmt in walk.walk(walk.children(branch)):
-        if _is_collective(stmt):
-            raise ProgramError(
-                "All the threads do a tile operation together, but only some reach this one.",
-                branch.where,
-                stmt.where,
-            )
-        if (region := walk.target(stmt)) and region.buffer.space == "shared":
-            stores.setdefault(region.buffer.name, set()).add(show_value(region.origin))
-    ordered = one_thread or any(isinstance(stmt, Await) for stmt in walk.walk([branch]))
-    for stmt in () if ordered else walk.walk(walk.children(branch)):
-        read = [(load.source.name, tuple(load.indices)) for load in walk.own_loads(stmt)]
-        read += [(stmt.src.buffer.name, stmt.src.origin)] if isinstance(stmt, Copy) else []
-        for name, indices in read:
-            if stores.get(name, set()) - {show_value(indices)}:
-                raise ProgramError(
-                    f"Threads exchange {name} inside a block that only some of them run, where no "
-                    "barrier can stand.",
-                    branch.where,
-                    stmt.where,
-                    details="Write and read it under separate `if` statements, with no `else`.",
-                )

@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.names import GivenId
 from torch_tilescale.lowering.ir.nodes import (
     Body,
     Buffer,
@@ -32,7 +33,6 @@ from torch_tilescale.lowering.machine import WGMMA_ROWS
 from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.passes.coverage import overwrites
 from torch_tilescale.lowering.passes.edges import kept_where
-from torch_tilescale.lowering.passes.operations import GivenId
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
 from torch_tilescale.lowering.schedule.model import MAX_CLUSTER, WSScope
 from torch_tilescale.lowering.schedule.outline import Kind, Node, Outline, Storage, Work
