@@ -48,6 +48,8 @@ class Machine:
     store_latency: float = 250.0
     gemm_latency: float = 120.0
     sync_latency: float = 20.0
+    # The warps that keep a scheduler busy between a loop's gemms. This one is fitted to attention.
+    busy_warps_in_turns: float = 1.6
     # The exponent of the norm by which limits combine; infinity would take the worst alone.
     overlap: float = 3.9
     # Large kernels are limited by power. These are the cycles of a multiprocessor's share of it

@@ -8,20 +8,27 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import If, Parallel, Program, Stmt, Store
 from torch_tilescale.lowering.ir.scalar import Expr, sym, tirx, tvm
+from torch_tilescale.lowering.passes.variation import THREAD, Variation
 
 
 def mask_edges_only(program: Program) -> Program:
     """For `x[i, j] = T.if_then_else(test, x[i, j], other)`. If the test is made of inequalities
     that are linear in the indices, it holds all over the tile once it holds at the corners."""
-    bounds = Bounds(program)
+    bounds, variation = Bounds(program), Variation(program)
+
+    def is_fixed(test: Expr, loop: Parallel) -> bool:
+        """Whether all that it reads, but the loop's indices, is the same throughout the loop."""
+        loads = scalar.loads(test)
+        return (
+            THREAD not in variation.of([test])
+            and walk.loaded([test]).isdisjoint(walk.writes([loop]))
+            and all(scalar.variables(load).isdisjoint(loop.axes) for load in loads)
+            and all(program.buffers[load.source.name].space != "fragment" for load in loads)
+        )
 
     def guarded(stmt: Stmt) -> list[Stmt]:
         test = kept_where(stmt)
-        if (
-            test is None
-            or not isinstance(stmt, Parallel)
-            or program.thread in scalar.variables(test)
-        ):
+        if test is None or not isinstance(stmt, Parallel) or not is_fixed(test, stmt):
             return [stmt]
         corners = [_at_worst_corner(part, stmt) for part in _conjuncts(test)]
         if any(corner is None for corner in corners):
@@ -53,7 +60,7 @@ def _conjuncts(test: Expr) -> Iterator[Expr]:
 
 
 def _at_worst_corner(test: Expr, loop: Parallel) -> Expr | None:
-    if not isinstance(test, (tirx.LT, tirx.LE)) or scalar.loads(test):
+    if not isinstance(test, (tirx.LT, tirx.LE)):
         return None
     if any(scalar.dtype_of(node) != "int32" for node in scalar.nodes(test)[:-1]):
         return None

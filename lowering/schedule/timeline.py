@@ -213,7 +213,8 @@ class _Simulation:
         warps = self._plan.roles[actor.role].team_warps * share
         cycles = max(work.instructions * share / machine.lanes, 0.0 if tensor else shared)
         # One warp cannot issue every cycle, so a scheduler needs two to stay busy.
-        slowdown = max(1.0, 2 * WARPGROUP_WARPS / warps)
+        needed = machine.busy_warps_in_turns if self._members[actor.role] > 1 else 2
+        slowdown = max(1.0, needed * WARPGROUP_WARPS / warps)
         began, now = (
             now,
             max(self._occupy("arithmetic", node, now, cycles), now + cycles * slowdown),

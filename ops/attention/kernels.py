@@ -25,7 +25,7 @@ Tile = tuple[int, int]
 
 # Queries by keys, for each width of head. A consumer's registers and the shared memory set them,
 # so the second of each pair is for a kernel that also holds tiles of a bias.
-_FORWARD = {64: ((128, 128),) * 2, 128: ((128, 128), (128, 64)), 256: ((128, 64), (128, 32))}
+_FORWARD = {64: ((128, 128), (128, 64)), 128: ((128, 128), (128, 64)), 256: ((128, 64), (128, 32))}
 _FEW_QUERIES = {64: (64, 128), 128: (64, 128), 256: (64, 64)}
 _BACKWARD = {64: ((128, 128),) * 2, 128: ((64, 128),) * 2, 256: ((64, 64),) * 2}
 _QUERIES = {64: ((128, 128), (128, 64)), 128: ((128, 64),) * 2, 256: ((64, 32),) * 2}

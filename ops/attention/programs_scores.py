@@ -1,5 +1,7 @@
 """From a tile of products to its weights, and which tiles a mask leaves to visit."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch_tilescale.language as T
@@ -42,7 +44,7 @@ def scoring_types(s: Sizes) -> Scoring:
         (T.int32, T.int32) if form.band == WINDOW else (),
         mask,
         T.Tensor((*s.mask_slices, *T.dynamic("lines, places")), T.int32) if form.listed else (),
-        *rule_types(form.rule, (s.batch, s.heads, s.queries, s.keys)),
+        *rule_types(form.rule, s.scores),
     )
 
 
@@ -105,7 +107,8 @@ def visit(s: Sizes, scoring: Scoring, line: tuple[Any, ...], step: Any, first: A
         return first + step, True
     b, h, number = line
     entry = scoring.visits[*s.mask_slice(b, h), number, step + 1]
-    return entry // 2, entry % 2 == 1
+    # TMA stores only where it is sure that the origin is not negative.
+    return T.max(entry // 2, 0), entry % 2 == 1
 
 
 @T.macro
@@ -133,10 +136,11 @@ def apply_mask(
         T.copy(scoring.mask[*s.mask_slice(b, h), top, left], bias)
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] += bias[j, i] if keys_first else bias[i, j]
-    elif form.rule and is_mixed:
+    elif form.rule and (_none_is_empty(s) & is_mixed if form.listed else True):
         for i, j in T.Parallel(*scores.shape):
             query, key = (top + j, left + i) if keys_first else (top + i, left + j)
-            element = follow(form.rule, scoring.inputs, scoring.numbers, (b, h, query, key))
+            place = _clamped(s, (b, h, query, key)) if form.listed else (b, h, query, key)
+            element = follow(form.rule, scoring.inputs, scoring.numbers, place)
             if element.dtype == "bool":
                 scores[i, j] = T.if_then_else(element, scores[i, j], -INFINITY)
             else:  # Past the last query, a large bias would give a weight of inf.
@@ -145,12 +149,26 @@ def apply_mask(
     if form.band or form.tiles != PACKED:  # Bits past the last key are clear.
         for i, j in T.Parallel(*scores.shape):
             query, key = (top + j, left + i) if keys_first else (top + i, left + j)
-            scores[i, j] = T.if_then_else(_in_band(s, scoring, query, key), scores[i, j], -INFINITY)
+            scores[i, j] = T.if_then_else(
+                _in_band(s, scoring, query, key, keys_first), scores[i, j], -INFINITY
+            )
 
 
-def _in_band(s: Sizes, scoring: Scoring, query: Any, key: Any) -> Any:
+def _clamped(s: Sizes, at: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A load that needs no edge check is shared by all the scores of a thread that use it."""
+    return tuple(T.min(index, size - 1) for index, size in zip(at, s.scores, strict=True))
+
+
+def _none_is_empty(s: Sizes) -> Any:
+    """Always true, and it shows the CUDA compiler that a clamped index is not negative."""
+    return functools.reduce(operator.and_, (size > 0 for size in s.scores))
+
+
+def _in_band(s: Sizes, scoring: Scoring, query: Any, key: Any, keys_first: bool) -> Any:
     if s.variant.mask.band == WINDOW:
         first, last = scoring.band
+        if keys_first:  # The limits go with the rows, of which a thread holds few.
+            return (key < s.keys) & (key - last <= query) & (query <= key - first)
         return (key < s.keys) & (query + first <= key) & (key <= query + last)
     return (key < s.keys) & (key <= query) if s.variant.mask.band == CAUSAL else key < s.keys
 

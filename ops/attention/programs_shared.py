@@ -20,6 +20,7 @@ class Sizes:
         self.queries, self.keys, self.dim, self.value_dim = T.dynamic(
             "queries, keys, dim, value_dim"
         )
+        self.scores = (self.batch, self.heads, self.queries, self.keys)
 
     def tensor(self, name: str, *shape: Any, dtype: str | None = None) -> Any:
         return rows(name, (self.batch, *shape), dtype or self.variant.dtype)

@@ -220,7 +220,7 @@ def test_memory_stays_far_below_the_square(name):
     build, length = RULES[name][0], 32768
     inputs = [x.detach() for x in operands("cuda", length, length)]
     compiled = torch.compile(
-        lambda q, k, v, ids: scaled_dot_product_attention(q, k, v, build(q, k, ids)),
+        lambda q, k, v, ids: attention(q, k, v, build(q, k, ids)),
         backend="tilescale",
     )
     compiled(*inputs)

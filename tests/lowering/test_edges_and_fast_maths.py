@@ -36,6 +36,26 @@ def test_only_linear_masks_are_skipped_inside_their_edge(device, keep, is_guarde
     assert_equal(x, expected)
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_masks_edge_may_be_loaded(device, by_row):
+    @T.prim_func
+    def mask(X: T.Tensor((16, 96)), Lengths: T.Tensor(16, T.int32)):
+        with T.Kernel(6) as n:
+            x = T.alloc_fragment((16, 16), T.float32)
+            T.copy(X[0, n * 16], x)
+            first = Lengths[0]
+            for i, j in T.Parallel(16, 16):
+                x[i, j] = T.if_then_else(n * 16 + j < (Lengths[i] if by_row else first), x[i, j], 9)
+            T.copy(x, X[0, n * 16])
+
+    lines = show_body(after(mask_edges_only, mask).body).splitlines()
+    assert any(line.startswith("if ") for line in lines) != by_row
+    x, lengths = integers(16, 96), 70 - 4 * torch.arange(16, dtype=torch.int32)
+    expected = x.where(torch.arange(96) < (lengths[:, None] if by_row else 70), 9)
+    run(mask, device, x, lengths)
+    assert_equal(x, expected)
+
+
 @pytest.mark.parametrize("fast", [False, True])
 def test_the_fast_exponential_is_asked_for(device, fast):
     @T.prim_func
