@@ -97,8 +97,8 @@ class _Runs:
     def load_together(self) -> Body:
         """No branch stands between a thread's loads, so all are in flight at once.
 
-        A run that a row's end cuts is loaded whole, and its outer part cleared. If one of a
-        thread's runs is misaligned, or leaves the tensor's memory, it loads every element alone.
+        A run that a row's end cuts is loaded whole, and its outer part cleared. If a thread's
+        runs are misaligned, or could leave the tensor's memory, it loads every element alone.
         """
         site, src, width = self._site, self._src, self._width
         tensor, tile = src.buffer, site.flat(self._dst.buffer)
@@ -111,36 +111,35 @@ class _Runs:
         together = self.each(functools.partial(self.copy, load=wide))
         if self._is_regular(src):
             return together
-        regular, cut = (
-            site.temporary(f"{tensor.name}.{n}", dtype="bool") for n in ("regular", "cut")
+        regular = site.temporary(f"{tensor.name}.regular", dtype="bool")
+        left = src.origin[-1]
+        uncut = site.bounds.simplify(
+            tirx.And(left >= 0, left + src.extents[-1] <= tensor.shape[-1])
         )
 
         def look(_: Expr, indices: list[Expr]) -> Body:
-            touched, at = self._is_touched(indices), src.element(indices)
-            whole = site.inside(tensor, at, width)
-            readable = tirx.Or(whole, self._has_margins(at[:-1]))
-            suits = scalar.all_of([self._is_on_boundary(src, indices), readable])
-            return (
-                assign(regular, tirx.And(regular.load(0), tirx.Or(tirx.Not(touched), suits))),
-                assign(cut, tirx.Or(cut.load(0), tirx.And(touched, tirx.Not(whole)))),
-            )
+            # A row's runs are all alike, so its first one stands for them.
+            first = [*indices[:-1], scalar.const(0)]
+            readable = tirx.Or(uncut, self._has_margins(src.element(first)[:-1]))
+            suits = scalar.all_of([self._is_on_boundary(src, first), readable])
+            return (assign(regular, tirx.And(regular.load(0), suits)),)
 
         def trim(register: Expr, indices: list[Expr]) -> Body:
-            *outer, first = src.element(indices)
+            *row, first = src.element(indices)
 
             def element(i: Expr) -> Body:
-                outside = tirx.Not(site.inside(tensor, [*outer, first + i]))
+                outside = tirx.Not(site.inside(tensor, [*row, first + i]))
                 return when(outside, [assign(tile, scalar.const(0, tile.dtype), register + i)])
 
-            return repeat(width, element)
+            whole = site.inside(tensor, [*row, first], width)
+            return when(
+                tirx.And(self._is_touched(indices), tirx.Not(whole)), repeat(width, element)
+            )
 
-        def narrow(held: _Registers, indices: list[Expr]) -> Body:
-            return self._by_elements(held, src, indices)
-
-        flags = (Declare(regular), Declare(cut), assign(regular, True), assign(cut, False))
-        together += when(cut.load(0), self.each(trim))
-        apart = self.each(functools.partial(self.copy, load=narrow))
-        return (*flags, *self.each(look), *when(regular.load(0), together, apart))
+        together += when(site.bounds.simplify(tirx.Not(uncut)), self.each(trim))
+        singly = _Runs(site, src, self._dst, self._layout, 1)
+        choice = when(regular.load(0), together, singly.each(singly.copy))
+        return (Declare(regular), assign(regular, True), *self.each(look), *choice)
 
     def _is_touched(self, indices: list[Expr]) -> Expr:
         """Whether any of a source's run lies in the tensor."""
