@@ -96,7 +96,8 @@ def norm_backward(
     per_row: dict[str, Tensor] = {"statistics": statistics}
     matrices = {**inputs, "grad_summed": grad_summed, "dx": dx}
     element_bytes = max(t.itemsize for t in matrices.values() if t is not None)
-    plan = tiling.plan_norm_backward(element_bytes, statistics.numel() // 2, width)
+    heavy = grad_summed is not None
+    plan = tiling.plan_norm_backward(element_bytes, statistics.numel() // 2, width, heavy)
     if plan.two_passes:
         per_row["sums"] = _per_row(x, dim, 2)
         run(Job("norm_backward.row_sums", (centered,), dim, inputs, per_row, {"weight": weight}))
@@ -106,7 +107,7 @@ def norm_backward(
     )
     shares = {"weight_shares": weight_shares, "bias_shares": bias_shares}
     others = {"weight": weight, **shares}
-    run(Job("norm_backward.gradients", (centered,), dim, matrices, per_row, others))
+    run(Job("norm_backward.gradients", (centered,), dim, matrices, per_row, others, {}, heavy))
     if d_weight is not None or d_bias is not None:
         wanted = {name: share for name, share in shares.items() if share is not None}
         totals = {"d_weight": d_weight, "d_bias": d_bias}
@@ -135,8 +136,8 @@ def cross_entropy(
     else:
         loss, per_row["parts"] = x.new_empty((), dtype=dtype), _per_row(x, dim, 2)
     numbers = {"scale": scale, "ignored": ignore_index, "smoothing": label_smoothing}
-    options = (label_smoothing != 0,)
-    run(Job("loss.forward", options, dim, {"x": x}, per_row, {"weight": weight}, numbers))
+    smooth, others = label_smoothing != 0, {"weight": weight}
+    run(Job("loss.forward", (smooth,), dim, {"x": x}, per_row, others, numbers, smooth))
     if reduction != "none" and run is not skip:
         parts = {"parts": per_row["parts"].view(-1, 2)}
         run(Job("loss.total", (), 1, parts, others={"loss": loss, "divisor": divisor}))
@@ -158,9 +159,10 @@ def cross_entropy_backward(
 ) -> Tensor:
     dx = _like(x, x.dtype)
     per_row = {"target": target, "statistics": statistics, "grad": grad.expand(target.shape)}
-    others, options = {"weight": weight, "divisor": divisor}, (label_smoothing != 0,)
+    matrices, others = {"x": x, "dx": dx}, {"weight": weight, "divisor": divisor}
+    smooth = label_smoothing != 0
     numbers = {"scale": scale, "ignored": ignore_index, "smoothing": label_smoothing}
-    run(Job("loss.backward", options, dim % x.ndim, {"x": x, "dx": dx}, per_row, others, numbers))
+    run(Job("loss.backward", (smooth,), dim % x.ndim, matrices, per_row, others, numbers, smooth))
     return dx
 
 

@@ -15,7 +15,7 @@ from torch_tilescale.ops.reduction.variant import RULER, Kind, Variant
 from torch_tilescale.runtime.binding import Layout
 
 # On shorter rows, too many warps would hold one of the two runs that the row's ends cut.
-_LEAST_SHIFTED_RUNS = 256
+_LEAST_SHIFTED_RUNS = 512
 
 
 class Job(NamedTuple):
@@ -32,6 +32,7 @@ class Job(NamedTuple):
     per_row: Mapping[str, Tensor | None] = {}
     others: Mapping[str, Tensor | None] = {}
     numbers: Mapping[str, float] = {}
+    heavy: bool = False  # Whether these options and tensors make a thread hold one more tile.
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -56,7 +57,7 @@ def arrange(job: Job, layouts: Mapping[str, Layout]) -> tuple[Variant, dict[str,
     wide = [folded[name] for name in matrices]
     # A norm's threads keep their columns from row to row, along with the weights there.
     width, moves_freely = wide[0].shape[-1], not job.program.startswith("norm")
-    chosen = tiling.choose(job.program, _access(wide, moves_freely), width)
+    chosen = tiling.choose(job.program, _access(wide, moves_freely), width, job.heavy)
     kinds = []
     for name, layout in folded.items():
         # Only what holds for every count of rows may be compiled in.

@@ -49,7 +49,7 @@ def reduce_program(variant: Variant, kind: str) -> Program:
                 T.fill(result, -INFINITY)
                 for step in range(block.steps):
                     block.load(x, block.left(step), values)
-                    block.pad(values, block.left(step), -INFINITY)
+                    block.pad(values, block.left(step), lambda _: -INFINITY)
                     T.reduce_max(values, result, dim=1, clear=False, nan_propagate=True)
                 T.cluster_reduce(result, "max", nan_propagate=True)
                 for i in T.Parallel(block.shape[0]):
@@ -125,10 +125,7 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
                         terms[i, j] = gains[j]
                     T.reduce_sum(terms, weights, dim=1, clear=False)
                 if smooth:
-                    for i, j in T.Parallel(*block.shape):  # Places past the row's end add nothing.
-                        values[i, j] = T.if_then_else(
-                            block.holds(left + j), values[i, j], _anchor(picked[i])
-                        )
+                    block.pad(values, left, lambda i: _anchor(picked[i]))
                     for i, j in T.Parallel(*block.shape):
                         gap = _anchor(picked[i]) - values[i, j]
                         terms[i, j] = gap * gains[j] if s.has("weight") else gap

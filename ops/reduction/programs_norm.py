@@ -72,7 +72,7 @@ def forward_program(variant: Variant, centered: bool) -> Program:
                 if centered:
                     for i, j in T.Parallel(*block.shape):
                         values[i, j] -= mean[i]
-                    block.pad(values, left, 0)
+                    block.pad(values, left, lambda _: 0)
                 if corrected:
                     T.reduce_sum(values, drift, dim=1, clear=False)
                 for i, j in T.Parallel(*block.shape):

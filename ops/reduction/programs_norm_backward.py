@@ -104,6 +104,7 @@ def gradients_program(variant: Variant, centered: bool) -> Program:
     """A block keeps its columns, and takes every `shares`-th tile of rows. It leaves its share of
     the weight's and the bias's gradients for `column_sums_program`."""
     s, tiling = Sizes(variant), variant.tiling
+    assert tiling.streams == s.has("sums"), "only a cluster that holds a row can sum it"
     tiles = T.ceildiv(s.rows, tiling.rows)
     walks = s.has("weight_shares") or s.has("bias_shares")
     shares = T.dynamic("shares") if walks else tiles * s.groups

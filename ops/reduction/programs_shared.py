@@ -6,6 +6,7 @@ only the first one loads.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -105,15 +106,16 @@ class Block:
     def store(self, tile: Any, tensor: Any, left: Any) -> None:
         T.copy(tile, tensor[self.group, self.top, left], disable_tma=True)
 
-    def holds(self, column: Any) -> Any:
-        inside = column < self.sizes.width
-        return inside & (column >= 0) if self.sizes.tiling.shifted else inside
-
     @T.macro
-    def pad(self, tile: Any, left: Any, value: float) -> None:
-        """Sets the places that lie outside the row."""
+    def pad(self, tile: Any, left: Any, value: Callable[[Any], Any]) -> None:
+        """Sets the places that lie outside row `i` to `value(i)`."""
+        tiling = self.sizes.tiling
+        if tiling.shifted:
+            before = T.max(-left, 0) % tiling.vector  # Plainly within one run.
+            for i, j in T.Parallel(*self.shape):
+                tile[i, j] = T.if_then_else(before <= j, tile[i, j], value(i))
         for i, j in T.Parallel(*self.shape):
-            tile[i, j] = T.if_then_else(self.holds(left + j), tile[i, j], value)
+            tile[i, j] = T.if_then_else(left + j < self.sizes.width, tile[i, j], value(i))
 
 
 class Exponentials:
@@ -141,7 +143,7 @@ class Exponentials:
     def add(self, values: Any, left: Any, terms: Any) -> None:
         """Leaves in `terms`, which may be `values`, the exponentials relative to `own_peak`."""
         block, peak, total, own_peak = self._block, self.peak, self.total, self.own_peak
-        block.pad(values, left, -INFINITY)
+        block.pad(values, left, lambda _: -INFINITY)
         T.reduce_max(values, peak, dim=1)
         for i in T.Parallel(block.shape[0]):
             highest = T.max(peak[i], own_peak[i])

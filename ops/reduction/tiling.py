@@ -11,12 +11,16 @@ from torch_tilescale.lowering.sizes import ceildiv
 _LEAST_THREADS, _MOST_THREADS = 128, 256
 # With this many 16-byte runs side by side, a warp's accesses fill whole cache lines.
 _RUNS_IN_LINE = 8
+# This many loads in flight from each thread are enough to hide the memory's latency.
+_USUAL_RUNS = 4
 # Each row that a thread works on has its own statistics, and its own shuffles.
 _MOST_ROWS_A_THREAD = 4
-_WORKING_REGISTERS, _SHIFTING_REGISTERS = 32, 8
+_WORKING_REGISTERS = 32
+# What shared memory a block takes beyond its parked tiles.
 _BLOCK_OVERHEAD_BYTES = 2048
-# A block's share of a weight's gradient is written and read again, so it must stand for many rows.
-_LEAST_ROWS_A_SHARE = 8
+# A block's share of a weight's gradient is written and read again, so it must stand for many rows,
+# unless all the shares together are few elements.
+_LEAST_ROWS_A_SHARE, _FEW_ELEMENTS = 8, 1 << 19
 # Clusters of more than two blocks leave the odd multiprocessors of each group idle.
 _CLUSTERED_MULTIPROCESSORS = 120
 
@@ -81,44 +85,52 @@ class _Appetite:
     floats: float
     copies: float = 0
     block: int = 8192  # The most elements of a row that one block usually takes.
-    most_blocks: int = LARGEST_CLUSTER
+    most_blocks: int = PORTABLE_CLUSTER
     steps: int = 1  # How many tiles of a row a block takes before another block joins it.
-    parks: bool = False
+    uneven: bool = True
 
 
 _APPETITES = {
-    "softmax.forward": _Appetite(32, 64, floats=1, parks=True),
-    "softmax.backward": _Appetite(32, 64, floats=0, copies=2),
-    "loss.reduce": _Appetite(32, 32, floats=1, most_blocks=PORTABLE_CLUSTER, steps=4),
-    "loss.forward": _Appetite(32, 32, 1, 0, 4096, PORTABLE_CLUSTER, steps=4),
-    "loss.backward": _Appetite(32, 32, floats=1, most_blocks=1),
-    "norm.forward": _Appetite(32, 64, floats=0.5, copies=1),
-    "norm_backward.row_sums": _Appetite(16, 16, 2, 3, 4096, PORTABLE_CLUSTER, steps=4),
-    "norm_backward.gradients": _Appetite(24, 24, 4.5, 2, 4096, PORTABLE_CLUSTER),
+    "softmax.forward": _Appetite(32, 64, floats=1, most_blocks=LARGEST_CLUSTER),
+    "softmax.backward": _Appetite(32, 64, floats=0, copies=2, most_blocks=LARGEST_CLUSTER),
+    "loss.reduce": _Appetite(32, 32, floats=1, block=4096, steps=8),
+    "loss.forward": _Appetite(32, 32, floats=1, block=4096, steps=8),
+    "loss.backward": _Appetite(32, 32, floats=1, block=4096, most_blocks=1),
+    "norm.forward": _Appetite(32, 64, floats=0.5, copies=1, most_blocks=LARGEST_CLUSTER),
+    "norm_backward.row_sums": _Appetite(16, 16, floats=2, copies=3, block=4096, steps=8),
+    "norm_backward.gradients": _Appetite(24, 24, floats=4.5, copies=2, block=4096, uneven=False),
 }
+_PARK_FROM = 65536
+_LONGEST_IN_ONE_PASS = PORTABLE_CLUSTER * _APPETITES["norm_backward.gradients"].block
 
 
-def choose(program: str, access: Access, width: int) -> Tiling:
-    """Widths fall into two classes for each doubling. The count of rows plays no part."""
+def choose(program: str, access: Access, width: int, heavy: bool = False) -> Tiling:
+    """Widths fall into a few classes for each doubling. The count of rows plays no part."""
     if program == "loss.total":
         return Tiling(512, 1, 512, parts=8, vector=1, cluster=PORTABLE_CLUSTER)
     if program == "norm_backward.column_sums":  # The narrower the rows, the more shares there are.
         lanes = min(_power_of_two(ceildiv(1 << 17, max(width, 1))), WARP)
         return Tiling(256, 256 // lanes, lanes, parts=8, vector=1, across=True, resident=4)
     appetite = _APPETITES[program]
-    is_long = width > PORTABLE_CLUSTER * appetite.block
-    if appetite.parks and access.aligned and is_long and (parked := _parked(access, width)):
+    may_park = program == "softmax.forward" and access.aligned and width > _PARK_FROM
+    if may_park and (parked := _parked(access, width)):
         return parked
-    tiling = _with_residents(appetite, access, _spread(appetite, access, width))
-    if program == "norm_backward.gradients" and tiling.streams:  # Its sums come ready made.
-        return replace(tiling, cluster=1)
-    return tiling
+    tiling = _spread(appetite, access, width)
+    if program == "norm_backward.gradients" and width > _LONGEST_IN_ONE_PASS:
+        tiling = replace(_spread(appetite, access, appetite.block), streams=True)
+    if program == "softmax.backward" and tiling.lanes <= WARP:
+        heavy = True  # With no barrier between its two uses, ptxas keeps a tile widened.
+    return replace(tiling, resident=_residents(appetite, access, tiling, heavy))
 
 
 def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     vector, across = access.vector, access.across
     runs = max(ceildiv(width + (vector - 1) * access.shifted, vector), 2)
     usual, most = appetite.usual // vector, appetite.most // vector
+    usual = min(usual, _USUAL_RUNS) if vector > 1 else usual
+    if vector == 1 and appetite.copies > 1:  # Each load has an address, and fills a register.
+        usual //= 2
+
     lanes = _power_of_two(ceildiv(runs, usual))
     if across == 1:
         lanes = max(lanes, min(_power_of_two(runs), WARP if vector == 1 else _RUNS_IN_LINE))
@@ -126,42 +138,45 @@ def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     lanes = min(lanes, _MOST_THREADS // across, _power_of_two(appetite.block // each + 1) // 2)
     if access.shifted:  # Each row has a shift of its own, and so a block of its own.
         lanes = max(lanes, _LEAST_THREADS)
-    cluster = min(_power_of_two(ceildiv(runs, lanes * usual * appetite.steps)), PORTABLE_CLUSTER)
-    cluster = min(
-        max(cluster, _power_of_two(ceildiv(runs, lanes * most * appetite.steps))),
-        appetite.most_blocks,
-    )
+
+    tiles = ceildiv(runs, lanes * appetite.steps)
+    cluster = max(min(ceildiv(tiles, usual), PORTABLE_CLUSTER), ceildiv(tiles, most))
+    cluster = min(_power_of_two(cluster), appetite.most_blocks)
     streams = runs > cluster * lanes * most
     parts = usual if streams else _size_class(ceildiv(runs, lanes * cluster))
+    if appetite.uneven and not streams:
+        cluster = ceildiv(runs, lanes * parts)
+
     threads = max(lanes * across, _LEAST_THREADS)
-    rows = threads // lanes * max(min(usual // parts, _MOST_ROWS_A_THREAD), 1)
-    rows = 1 if access.shifted else rows
+    each_thread = 1 if access.shifted else min(max(usual // parts, 1), _MOST_ROWS_A_THREAD)
+    rows = threads // lanes * each_thread
     return Tiling(threads, rows, lanes, parts, vector, cluster, streams, access.shifted, across > 1)
+
+
+def _residents(appetite: _Appetite, access: Access, tiling: Tiling, heavy: bool) -> int:
+    held = tiling.rows * tiling.columns // tiling.threads
+    words = access.element_bytes / 4 if tiling.vector > 1 else 1
+    registers = held * (appetite.floats + (appetite.copies + heavy) * words) + _WORKING_REGISTERS
+    threads = min(int(H100.registers / registers), H100.resident_warps * WARP)
+    return max(threads // tiling.threads, 1)
 
 
 def _parked(access: Access, width: int) -> Tiling | None:
     """Shared memory holds 16-bit values in half the room that float32 takes in registers. More
     blocks then fit on a multiprocessor, and some always have loads in flight."""
-    tiling = Tiling(_PARK[0], 1, _PARK[0], _PARK[1], access.vector, streams=True)
+    tiling = Tiling(_MOST_THREADS, 1, _MOST_THREADS, 2, access.vector, streams=True)
     tiles, tile_bytes = ceildiv(width, tiling.columns), tiling.columns * access.element_bytes
-    for cluster in _PARK[2]:
+    most = H100.registers // (tiling.threads * (_WORKING_REGISTERS + 8))
+    for cluster, least in _PARK:
         parked = ceildiv(tiles, cluster)
         resident = H100.shared_bytes // (parked * tile_bytes + _BLOCK_OVERHEAD_BYTES)
-        if resident >= _PARK[3]:
-            resident = min(resident, H100.registers // (_PARK[4] * tiling.threads))
-            return replace(tiling, cluster=cluster, resident=resident, parked=parked)
+        if resident >= least:
+            cluster = ceildiv(tiles, parked) if _APPETITES["softmax.forward"].uneven else cluster
+            return replace(tiling, cluster=cluster, resident=min(resident, most), parked=parked)
     return None
 
 
-_PARK = (256, 4, (8, 16), 3, 48)
-
-
-def _with_residents(appetite: _Appetite, access: Access, tiling: Tiling) -> Tiling:
-    held, words = tiling.rows * tiling.columns // tiling.threads, access.element_bytes / 4
-    registers = held * (appetite.floats + appetite.copies * words) + _WORKING_REGISTERS
-    registers += _SHIFTING_REGISTERS * tiling.shifted
-    threads = min(int(H100.registers / registers), H100.resident_warps * WARP)
-    return replace(tiling, resident=max(min(threads // tiling.threads, H100.resident_blocks), 1))
+_PARK = ((PORTABLE_CLUSTER, 4), (LARGEST_CLUSTER, 3))
 
 
 class NormBackward(NamedTuple):
@@ -170,16 +185,16 @@ class NormBackward(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_norm_backward(element_bytes: int, count: int, width: int) -> NormBackward:
+def plan_norm_backward(element_bytes: int, count: int, width: int, heavy: bool) -> NormBackward:
     """It depends on the sizes alone, not on the card, so the sums' order is always the same."""
     vector = ALIGNMENT // element_bytes
     access = Access(element_bytes, 1 if width % vector else vector)
-    tiling = choose("norm_backward.gradients", access, width)
+    tiling = choose("norm_backward.gradients", access, width, heavy)
     places = _CLUSTERED_MULTIPROCESSORS if tiling.cluster > 2 else H100.multiprocessors
     side_by_side = ceildiv(width, tiling.columns) if tiling.streams else tiling.cluster
     at_once = max(places * tiling.resident // side_by_side, 1)
-    worthwhile = ceildiv(count, max(tiling.rows, _LEAST_ROWS_A_SHARE))
-    return NormBackward(tiling.streams, min(at_once, worthwhile))
+    worthwhile = max(ceildiv(count, _LEAST_ROWS_A_SHARE), _FEW_ELEMENTS // max(width, 1))
+    return NormBackward(tiling.streams, min(at_once, worthwhile, ceildiv(count, tiling.rows)))
 
 
 def _power_of_two(least: int) -> int:
