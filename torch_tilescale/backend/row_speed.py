@@ -9,10 +9,13 @@ from torch_tilescale._torch_private import example_size
 from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.normal_form import ADDED, is_tensor, memory, readers, step
 
-# Inductor reads a row once for each reduction over it. Shorter rows than these stay in its cache.
-_SHORTEST_ROW = {"softmax": 8192, "cross_entropy": 8192, "logsumexp": 8192, "norm": 32768}
+# Inductor reads a row once for each reduction over it, unless the row is short. A norm's second
+# read comes from its cache. docs/rows.md has the measurements.
+_SHORTEST_ROW = {"softmax": 2048, "cross_entropy": 2048, "logsumexp": 2048, "norm": 32768}
+# Inductor is slower at summing a weight's gradient, on any row that our kernel reads in whole runs.
+_SHORTEST_TRAINED_ROW, _RUN = 128, 8
 # Below this, a call's fixed cost outweighs the traffic that it saves.
-_FEWEST_ELEMENTS = 2**23
+_FEWEST_ELEMENTS = 2**22
 
 # Inductor fuses nothing into these, so their operands and results are in memory.
 _UNFUSED = (
@@ -35,8 +38,11 @@ def why_slow(
     width, step_size, count = (
         example_size(n) or 0 for n in (rows.size(-1), rows.stride(-1), rows.numel())
     )
-    if width < _SHORTEST_ROW[family]:
-        return f"Inductor is already at memory speed on rows shorter than {_SHORTEST_ROW[family]}"
+    shortest = _SHORTEST_ROW[family]
+    if family == "norm" and width % _RUN == 0 and _trains_a_weight(sources, nodes):
+        shortest = _SHORTEST_TRAINED_ROW
+    if width < shortest:
+        return f"Inductor is already at memory speed on rows shorter than {shortest}"
     if count < _FEWEST_ELEMENTS:
         return f"with fewer than {_FEWEST_ELEMENTS} elements, a kernel of ours would save no time"
     if step_size != 1:
@@ -50,6 +56,15 @@ def why_slow(
     if _sums_gradients(sources, nodes, large_result):
         return "Inductor adds other gradients inside its backward pass, and ours would cost a pass"
     return None
+
+
+def _trains_a_weight(sources: Collection[fx.Node], nodes: Collection[fx.Node]) -> bool:
+    return any(
+        is_tensor(operand) and value(operand).requires_grad and value(node).requires_grad
+        for node in nodes
+        for operand in node.all_input_nodes
+        if operand not in nodes and operand not in sources and is_tensor(node)
+    )
 
 
 def _sums_gradients(
