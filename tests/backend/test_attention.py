@@ -53,7 +53,7 @@ def test_forward_and_backward_are_taken_and_keep_torchs_strides(device, qkv, run
         with sdpa_kernel(SDPBackend.MATH):  # Its result is contiguous, and ours is not.
             return sdpa(q, k, v, None, 0.0, True, scale=0.2).view(4, -1)
 
-    assert run(fn, *qkv(device, grad=True)) == (1, 1, 0)
+    assert run(fn, *qkv(device, grad=True)) == (1, 1, 0, 0)
 
 
 def test_merged_heads_may_be_written_to(device, qkv, run):
@@ -61,7 +61,7 @@ def test_merged_heads_may_be_written_to(device, qkv, run):
         with sdpa_kernel(SDPBackend.MATH):
             return causal(q, k, v).transpose(1, 2).reshape(24, -1).mul_(2)
 
-    assert run(fn, *qkv(device, grad=True)) == (1, 1, 0)
+    assert run(fn, *qkv(device, grad=True)) == (1, 1, 0, 0)
 
 
 def test_keywords_autocast_and_checkpointing(device, qkv, run):
@@ -72,7 +72,7 @@ def test_keywords_autocast_and_checkpointing(device, qkv, run):
         with torch.autocast(device, torch.bfloat16):
             return checkpoint(layer, *args, use_reentrant=False)
 
-    assert run(fn, *qkv(device, kv_heads=2, dtype=torch.float32, grad=True)) == (2, 1, 0)
+    assert run(fn, *qkv(device, kv_heads=2, dtype=torch.float32, grad=True)) == (2, 1, 0, 0)
 
 
 def test_one_graph_serves_every_length(device, qkv, run):
@@ -82,10 +82,10 @@ def test_one_graph_serves_every_length(device, qkv, run):
 
     scale = 0.3
     compiled = torch.compile(fn, backend="tilescale", dynamic=True, fullgraph=True)
-    assert run(fn, *qkv(device, 24, kv_heads=2), compiled=compiled) == (1, 0, 0)
+    assert run(fn, *qkv(device, 24, kv_heads=2), compiled=compiled) == (1, 0, 0, 0)
     args = qkv(device, 40, kv_heads=2)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert run(fn, *args, compiled=compiled) == (1, 0, 0)
+        assert run(fn, *args, compiled=compiled) == (1, 0, 0, 0)
 
 
 def test_layers_share_the_packing_of_a_mask(device, qkv, run):
@@ -95,14 +95,12 @@ def test_layers_share_the_packing_of_a_mask(device, qkv, run):
         return q
 
     masks = torch.rand(2, 136, 144, device=device) < 0.7
-    assert run(fn, *qkv(device, 136), masks) == (3, 0, 2)
+    assert run(fn, *qkv(device, 136), masks) == (3, 0, 2, 0)
 
 
-def test_an_additive_mask_is_taken_only_by_force(device, qkv, randn, run):
-    args = *qkv(device), randn(24, 24, device=device)
-    (declined,) = explain(sdpa, *args).declined
-    assert "the mask is additive" in declined.reason
-    assert run(lambda *args: sdpa(*args), *args, options={"force": True}).forward == 1
+def test_an_additive_mask_is_taken(device, qkv, randn, run):
+    args = *qkv(device, 72), randn(72, 72, device=device)
+    assert run(lambda *args: sdpa(*args), *args) == (1, 0, 0, 0)
 
 
 def written_after_the_copy(k):

@@ -61,4 +61,6 @@ def test_linears_and_attention_are_taken(config, linears, length, place, request
     # No square mask is built, and one pass over its rule serves all layers.
     assert count_attention(lambda: step(compiled)) == (layers, layers, 0, 1)
     # Llama finds its rotary angles by an fp32 product.
-    assert all("fp32" in declined.summary for declined in report.declined)
+    products = [x.summary for x in report.declined if x.summary.startswith(("mm", "bmm", "addmm"))]
+    assert all("fp32" in summary for summary in products)
+    assert not any("attention" in declined.summary for declined in report.declined)

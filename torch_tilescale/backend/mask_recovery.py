@@ -163,6 +163,10 @@ def _as_boolean(result: Term) -> Term:
 def _without_negligible(bias: Term, highest: Term) -> Term:
     """Lets tiles be skipped that a finite number hides."""
     bias, highest = terms.cast("float32", bias), terms.cast("float32", highest)
-    least = terms.apply("sub", "float32", highest, terms.constant("float32", NEGLIGIBLE))
+    # Inductor may round the highest otherwise than the kernel rounds that same element.
+    share = terms.constant("float32", 2**-5)
+    slack = terms.apply("mul", "float32", terms.apply("abs", "float32", highest), share)
+    gap = terms.apply("add", "float32", slack, terms.constant("float32", NEGLIGIBLE))
+    least = terms.apply("sub", "float32", highest, gap)
     is_below = terms.apply("lt", "bool", bias, least)
     return terms.apply("where", "float32", is_below, terms.constant("float32", -math.inf), bias)
