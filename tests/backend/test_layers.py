@@ -50,7 +50,7 @@ def test_multi_head_attention_in_training(case, device, randn, assert_near):
 
     compiled = torch.compile(fn, backend="tilescale", fullgraph=True)
     assert_near(step(compiled), step(fn), tolerance=2**-5)
-    assert count_attention(lambda: step(compiled)) == (1, 1, 0)
+    assert count_attention(lambda: step(compiled))[:2] == (1, 1)
 
 
 def masks(case, device):

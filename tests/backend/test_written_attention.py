@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.checks import count_attention
+from benchmarks.checks import count_attention, count_products
 from torch_tilescale import explain
 
 LENGTH, SIZE = 24, 16
@@ -146,6 +146,7 @@ def test_one_graph_serves_every_length(device, operands, assert_near):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_near(compiled(*args), folded_heads(*args), tolerance=2**-5)
         assert count_attention(lambda: compiled(*args)).forward == 1
+        assert count_products(lambda: compiled(*args)) == (0, 0)
 
 
 def test_grouped_heads_are_not_copied_and_no_product_remains(operands):

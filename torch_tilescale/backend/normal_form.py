@@ -192,12 +192,16 @@ def follow_writes(graph: fx.Graph) -> bool:
 
 def _ask_dispatcher(node: fx.Node, inputs: list[fx.Node]) -> Step:
     function = _public_function(node)
-    values = [each.meta.get("example_value") for each in (node, *inputs)]
+    values: list[Any] = [each.meta.get("example_value") for each in (node, *inputs)]
     if function is None or not _is_dense(values[0]) or "out" in node.kwargs:
         return Step()
-    if not all(isinstance(found, _NUMBERS) or _is_dense(found) for found in values[1:]):
+    if not all(_is_numbers(found) or _is_dense(found) for found in values[1:]):
         return Step()
-    result, *stand_ins = _mapped(values, lambda x: x.detach() if isinstance(x, Tensor) else x)
+    # Each tensor must be its own object, to be told apart, and the call may mark its result.
+    result, stand_ins = _mapped(values[0], Tensor.detach), list[Any]()
+    for each in values[1:]:
+        is_repeated = isinstance(each, Tensor) and any(each is other for other in stand_ins)
+        stand_ins.append(each.detach() if is_repeated else each)
     remaining = iter(stand_ins)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
     try:
@@ -250,6 +254,11 @@ def _public_function(node: fx.Node) -> Callable[..., object] | None:
     is_public = any(getattr(namespace, name, None) is node.target for namespace in _NAMESPACES)
     has_tensor = any(map(is_tensor, node.all_input_nodes))
     return node.target if is_public and has_tensor and name != "getitem" else None
+
+
+def _is_numbers(found: object) -> bool:
+    parts = found if isinstance(found, (tuple, list)) else [found]
+    return all(isinstance(part, _NUMBERS) for part in parts)
 
 
 def _is_dense(found: object) -> bool:
