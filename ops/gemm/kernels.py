@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.dtypes import BYTES, is_float
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.expression import text
@@ -125,7 +125,12 @@ def select_by_timing(
 ) -> Executable:
     def random_operands() -> list[torch.Tensor]:
         generator = torch.Generator(device)  # The model's own random numbers must not move.
-        return [tuning.allocate(layout, device, generator) for layout in layouts]
+        return [
+            tuning.allocate(layout, device, generator)
+            if is_float(layout.dtype)
+            else tuning.allocate(layout, device).fill_(1)
+            for layout in layouts
+        ]
 
     kernels, default = family(problem.variant), choose(problem)
     return tuning.measured_choice(

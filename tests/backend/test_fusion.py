@@ -199,3 +199,13 @@ def test_explain_names_what_is_fused_and_what_is_not():
     assert (fused.op, fused.name) == ("_fused_gemm", "fused_gemm_kernel")
     assert fused.summary == "mm bf16 8192×1024 @ 1024×4096, twice, then neg exp add div mul"
     assert plain.summary.endswith("(the sin after it cannot be fused)")
+
+
+def test_a_fusion_that_would_lose_is_left():
+    def fn(x, weight, stream):
+        return (stream + F.linear(x, weight)).float().sum(-1)
+
+    shapes = (4096, 32768), (4096, 32768), (4096, 4096)
+    args = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    kernel, *_ = torch_tilescale.explain(fn, *args).kernels
+    assert kernel.summary.endswith("(its epilogue is faster as a kernel of its own)")

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from benchmarks.checks import count_products
+from torch_tilescale import explain
 
 M, N, K = 40, 72, 48
 
@@ -155,3 +156,15 @@ def test_a_product_that_inductor_pads(randn, assert_near):
     compiled = torch.compile(fn, backend="tilescale", options={"force_shape_pad": True})
     assert_near(step(compiled), step(fn))
     assert count_products(lambda: step(compiled)) == (3, 0)
+
+
+def test_a_small_result_with_a_long_k_is_left_to_cublas():
+    def fn(x, weight):
+        return F.linear(x, weight)
+
+    def report(m, n, k):
+        return explain(fn, *(torch.empty(rows, k, dtype=torch.bfloat16) for rows in (m, n)))
+
+    (left,) = report(256, 256, 16384).declined
+    assert "cuBLAS is faster" in left.reason
+    assert not report(4096, 2048, 16384).declined

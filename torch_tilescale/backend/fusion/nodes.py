@@ -14,7 +14,7 @@ aten = torch.ops.aten
 # These keep every element's place in row-major order.
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _CONVERT = torch.ops.prims.convert_element_type.default
-_LIBRARY_CALLS = ("mm", "convolution", "attention")
+_LIBRARY_CALLS = ("mm.", "convolution", "attention")
 
 
 def tensor_of(node: object) -> torch.Tensor | None:

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import fx
 
-from torch_tilescale._torch_private import example_size
 from torch_tilescale.backend.candidate import Call, Candidate, value
 from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.matchers import gemm
@@ -34,13 +32,7 @@ def product_at(node: fx.Node) -> Product | None:
     if not found or not isinstance(found.offer, Call) or node.target == found.offer.target:
         return None
     operands = [arg for arg in found.offer.args if isinstance(arg, fx.Node)]
-    return Product(found, *operands) if all(is_sized(value(x)) for x in operands) else None
-
-
-def is_sized(tensor: torch.Tensor) -> bool:
-    """Not empty, and with no size that depends on data."""
-    layout = (*tensor.stride(), tensor.storage_offset())
-    return all(map(example_size, tensor.shape)) and None not in map(example_size, layout)
+    return Product(found, *operands) if all(gemm.is_sized(value(x)) for x in operands) else None
 
 
 def siblings(first: Product) -> list[Product]:

@@ -14,7 +14,8 @@ from torch_tilescale._torch_private import is_certain
 from torch_tilescale.backend import pointwise
 from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.fusion import nodes
-from torch_tilescale.backend.fusion.products import Product, is_sized
+from torch_tilescale.backend.fusion.products import Product
+from torch_tilescale.backend.matchers.gemm import is_sized
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.ops.expression import terms
 from torch_tilescale.ops.expression.terms import Term
@@ -55,7 +56,7 @@ class Member:
 class Region:
     """`seeds` are the products, or with `halves`, the two halves of the only one's columns.
 
-    `members` is in the graph's order. `obstacle` is a pointwise node at which growth stopped.
+    `members` is in the graph's order. `obstacle` is a pointwise operation that has no term.
     """
 
     def __init__(self, products: Sequence[Product], halves: Sequence[fx.Node] = ()) -> None:
@@ -122,7 +123,8 @@ class Region:
             return None
         term = self._translate(node, lambda x: self._read(x, groups))
         if term is None:
-            self.obstacle = self.obstacle or node
+            if self._translate(node, _any_value) is None:
+                self.obstacle = self.obstacle or node
             return None
         return Member(term, node, own[0].sizes)
 
@@ -185,6 +187,11 @@ class Region:
         term = next((term for term, known in self.inputs.items() if known == read), new)
         self.inputs[term] = read
         return term
+
+
+def _any_value(node: fx.Node) -> Term | None:
+    tensor = nodes.tensor_of(node)
+    return None if tensor is None else terms.leaf(terms.INPUT, dtype_name(tensor.dtype), 0)
 
 
 def _is_stored(node: fx.Node, anchor: fx.Node) -> bool:

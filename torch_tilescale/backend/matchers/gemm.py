@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from torch_tilescale._torch_private import is_certain
+from torch_tilescale._torch_private import example_size, is_certain
 from torch_tilescale.backend.candidate import (
     FP32_REASON,
     Call,
@@ -14,6 +14,7 @@ from torch_tilescale.backend.candidate import (
     value,
 )
 from torch_tilescale.ops import gemm
+from torch_tilescale.ops.gemm import plans, speed
 
 aten = torch.ops.aten
 
@@ -43,9 +44,22 @@ def match(node: fx.Node) -> Candidate | None:
     summary = f"{name} {dtype_name(a.dtype)} {shape_text(a)} @ {shape_text(b)}"
     if why := nodes[-1].meta.get(NOT_FUSED):
         summary += f" ({why})"
-    return Candidate(
-        nodes, summary, _obstacle(node, tensors) or Call("gemm", tensors, gemm.describe)
-    )
+    offer = _obstacle(node, tensors) or Call("gemm", tensors, gemm.describe, _why_slow(tensors))
+    return Candidate(nodes, summary, offer)
+
+
+def is_sized(tensor: torch.Tensor) -> bool:
+    """Not empty, and with no size that depends on data."""
+    layout = (*tensor.stride(), tensor.storage_offset())
+    return all(map(example_size, tensor.shape)) and None not in map(example_size, layout)
+
+
+def _why_slow(tensors: tuple[fx.Node, ...]) -> str | None:
+    operands = [value(tensor) for tensor in tensors]
+    problem = plans.problem_of(*operands) if all(map(is_sized, operands)) else None
+    if problem is None or speed.vendor_microseconds(problem) is None:
+        return None
+    return "the result is small and K is long, where cuBLAS is faster since it divides K"
 
 
 def _obstacle(node: fx.Node, tensors: tuple[fx.Node, ...]) -> str | None:
