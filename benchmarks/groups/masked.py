@@ -1,4 +1,4 @@
-"""Attention under the masks that models use, against torch's SDPA with the mask built before."""
+"""Attention under models' masks and dropout, against torch's SDPA with the mask built before."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ from benchmarks.groups.attention import FORWARD, Problem, check_heads, operands
 from benchmarks.results import Cases, Result
 
 ROUNDS = 15
+DROPOUT = 0.1
 PROBLEM = FORWARD[0]
 
 # From the queries' and keys' indices, and a length for each batch, or a bias.
@@ -61,10 +62,33 @@ def measure(
     yield Result(case, "µs", times.pop("TileScale"), times)
 
 
+def measure_dropout(case: str, problem: Problem, device: str = "cuda") -> Iterator[Result]:
+    """The contenders drop different weights. On values of 1, each gives the share that it kept."""
+    *leaves, grad = operands(problem, device)
+    q, k, v = (x.requires_grad_() for x in leaves)
+
+    def step(attend: Callable[..., Tensor], v: Tensor) -> Sequence[Tensor]:
+        out = attend(q, k, v, is_causal=problem.causal, dropout_p=DROPOUT)
+        return out, *torch.autograd.grad(out, (q, k, v), grad)
+
+    contenders = {"TileScale": torch.ops.tilescale.attention, "SDPA": scaled_dot_product_attention}
+    for name, attend in contenders.items():
+        shares = step(attend, torch.ones_like(v, requires_grad=True))[0].float()
+        if not (abs(shares.mean() - 1) < 0.01 < shares.std()):
+            raise AssertionError(f"{name} does not drop weights and scale the rest.")
+    calls: timing.Contenders = {n: functools.partial(step, f, v) for n, f in contenders.items()}
+    times = timing.compare(calls, ROUNDS)
+    yield Result(case, "µs", times.pop("TileScale"), times)
+
+
 CASES: Cases = {
     f"{mask}, {'training' if training else 'forward'}": functools.partial(
         measure, mask=mask, training=training
     )
     for training in (False, True)
     for mask in MASKS
+}
+CASES |= {
+    f"dropout, {p.name}, training": functools.partial(measure_dropout, problem=p)
+    for p in FORWARD[3:5]
 }

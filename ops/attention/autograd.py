@@ -39,8 +39,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, keys: KeySet, *args: Any) -> tuple[Tensor, Tensor]:
         out, statistics = _forward(keys, *args)
-        q, k, v, mask, *ctx.options, inputs, ctx.numbers = args
-        ctx.save_for_backward(q, k, v, out, statistics, mask, *inputs)
+        q, k, v, seed, ctx.dropout_p, mask, *ctx.options, inputs, ctx.numbers = args
+        ctx.save_for_backward(q, k, v, out, statistics, seed, mask, *inputs)
         ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)  # Zeros for the statistics would cost a launch.
         return out, statistics
@@ -51,7 +51,7 @@ class Attention(torch.autograd.Function):
         gradients = (None, None, None)
         if grad is not None:
             gradients = torch.ops.tilescale._attention_backward.default(
-                grad, *saved[:6], *ctx.options, saved[6:], ctx.numbers
+                grad, *saved[:6], ctx.dropout_p, saved[6], *ctx.options, saved[7:], ctx.numbers
             )
         return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 4)
 

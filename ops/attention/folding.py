@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from torch_tilescale._torch_private import is_certain, is_known
 from torch_tilescale.ops.attention import rules
-from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, heads_of
+from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, check_numbers, heads_of
 from torch_tilescale.ops.attention.variant import BLOCK
 from torch_tilescale.runtime.executable import dtype_name
 
@@ -23,9 +23,23 @@ def attention(
     attn_mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
-    cap: float | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
-    batch, heads, kv_heads, rank = check(q, k, v, attn_mask, scale, cap)
+    return capped_attention(q, k, v, attn_mask, is_causal, scale, None, dropout_p)
+
+
+def capped_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    cap: float | None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    batch, heads, kv_heads, rank = check(q, k, v, attn_mask, scale)
+    check_numbers(cap, dropout_p)
     if is_known(q.shape[-1] == 0):  # Every score is an empty sum, and the result is not empty.
         q, k = pad(q, (0, HEAD_SIZE_STEP)), pad(k, (0, HEAD_SIZE_STEP))
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
@@ -34,8 +48,10 @@ def attention(
     rule, inputs = "", list[Tensor]()
     if attn_mask is not None and has_many_queries(q):
         attn_mask, rule, inputs = _prepare_mask(attn_mask, q.size(2), k.size(2))
-    forward = _ops._attention_forward.default
-    out: Tensor = forward(q, k, v, attn_mask, is_causal, scale, cap or 0.0, rule, inputs, [])[0]
+    # Drawn by torch's own op, the seed follows its generator through graphs and checkpoints.
+    seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else None
+    scoring = (seed, dropout_p, attn_mask, is_causal, scale, cap or 0.0, rule, inputs, ())
+    out: Tensor = _ops._attention_forward.default(q, k, v, *scoring)[0]
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
 

@@ -66,7 +66,9 @@ def _variant(q: Tensor, v: Tensor, scoring: Scoring) -> Variant:
     width = next(w for w in _FORWARD if w >= max(q.size(-1), v.size(-1)))
     capped = scoring.cap > 0
     prescaled = scoring.scale <= 0 or capped or scoring.is_additive
-    return Variant(dtype_name(q.dtype), width, scoring.form, prescaled, capped)
+    return Variant(
+        dtype_name(q.dtype), width, scoring.form, prescaled, capped, bool(scoring.dropout)
+    )
 
 
 def _tile(table: dict[int, tuple[Tile, Tile]], variant: Variant) -> Tile:
@@ -90,6 +92,7 @@ def _scoring_arguments(
 ) -> list[object]:
     """In the order of `programs_scores.Scoring`. This lists the tiles that are worth visiting."""
     arguments: list[object] = [scoring.scale, scoring.cap] if scoring.cap else [scoring.scale]
+    arguments += scoring.dropout or ()
     if scoring.form.band == WINDOW:
         arguments += scoring.band
     if scoring.tiles is not None:
@@ -104,13 +107,14 @@ def _scoring_arguments(
     return [*arguments, *scoring.inputs, *scoring.numbers]
 
 
-def _visits_all(variant: Variant) -> bool:
-    return not (variant.mask.band or variant.mask.listed)
+def _can_decode(variant: Variant) -> bool:
+    """Whether every tile is visited, and it does not matter which row holds a query."""
+    return not (variant.mask.band or variant.mask.listed or variant.drops)
 
 
 def _packs_heads(queries: int, variant: Variant) -> bool:
     """Whether the heads that share keys become the rows of one tile."""
-    return queries == 1 and _visits_all(variant)
+    return queries == 1 and _can_decode(variant)
 
 
 def forward_kernel(
@@ -122,7 +126,7 @@ def forward_kernel(
         return kernel("forward.forward", variant, *tile), tile, 1
     tile = _FEW_QUERIES[variant.width]
     splits = min(H100.multiprocessors // (batch * heads), keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
-    if splits < 2 or not _visits_all(variant):
+    if splits < 2 or not _can_decode(variant):
         return kernel("forward.forward", variant, *tile), tile, 1
     return kernel("forward.decode", variant, *tile), tile, splits
 

@@ -30,7 +30,7 @@ def _fake_marks(
 
 library.define_composite(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, bool is_causal=False, "
-    "float? scale=None) -> Tensor",
+    "float? scale=None, float dropout_p=0.0) -> Tensor",
     folding.attention,
 )
 library.autocast_like_matmul("attention")
@@ -38,16 +38,16 @@ library.autocast_like_matmul("attention")
 # Private, for the backend. A score is `cap * tanh(scale * q @ k / cap)`, and is then masked.
 library.define_composite(
     "_capped_attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, bool is_causal, "
-    "float? scale, float? cap) -> Tensor",
-    folding.attention,
+    "float? scale, float? cap, float dropout_p=0.0) -> Tensor",
+    folding.capped_attention,
 )
 
 # Private: these trust that `attention` has checked and folded their operands. With no `rule`,
 # `mask` is the user's, unexpanded, or comes from `_pack_mask`. With one, it comes from
 # `_mark_tiles`, or is absent if the rule is only a band. See `rules`.
 _SCORING = (
-    "Tensor? mask, bool is_causal, float? scale, float cap, str rule, Tensor[] inputs, "
-    "SymInt[] numbers"
+    "Tensor? seed, float dropout_p, Tensor? mask, bool is_causal, float? scale, float cap, "
+    "str rule, Tensor[] inputs, SymInt[] numbers"
 )
 library.define("_pack_mask(Tensor mask) -> Tensor", calls.pack_mask, results.new_packed_mask)
 library.define(

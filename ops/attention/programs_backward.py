@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.ops.attention.programs_dropout import is_kept, stream_of
 from torch_tilescale.ops.attention.programs_scores import (
     Scoring,
     apply_mask,
@@ -47,26 +48,40 @@ def _load_rows(variant: Variant, rows: Rows, at: tuple[Any, ...], alloc: Any, co
 
 @T.macro
 def differentiate(
-    s: Sizes, scoring: Scoring, tiles: Any, rows: Rows, at: Any, keys_first: bool
+    s: Sizes, scoring: Scoring, tiles: Any, rows: Rows, at: Any, stream: Any, keys_first: bool
 ) -> None:
-    """Turns products into weights, and the weights' gradients into those of scaled products."""
-    variant, (scores, slopes) = s.variant, tiles
+    """Turns products into weights, and the weights' gradients into those of scaled products.
+    Dropped weights become 0, and the rest are not yet boosted."""
+    variant, (scores, slopes), corner = s.variant, tiles, at[2:4]
     prescale(variant, scoring, scores)
     if variant.capped:  # The mask is about to overwrite what the cap's derivative needs.
         inverse = 1 / scoring.cap
         for i, j in T.Parallel(*scores.shape):
-            tanh = scores[i, j] * inverse
-            slopes[i, j] = (slopes[i, j] - rows.delta[j if keys_first else i]) * (1 - tanh * tanh)
+            within, tanh = (j, i) if keys_first else (i, j), scores[i, j] * inverse
+            kept = is_kept(scoring.dropout, stream, corner, within) if variant.drops else None
+            slope = _centred(scoring, slopes[i, j], rows.delta[within[0]], kept)
+            slopes[i, j] = slope * (1 - tanh * tanh)
     apply_mask(s, scoring, scores, at, keys_first)
     for i, j in T.Parallel(*scores.shape):
         row = j if keys_first else i
         rest = rows.rest[row] if variant.prescaled else None
         scores[i, j] = weight(variant, scoring, scores[i, j], rows.shift[row], rest)
     for i, j in T.Parallel(*scores.shape):
+        within = (j, i) if keys_first else (i, j)
+        kept = is_kept(scoring.dropout, stream, corner, within) if variant.drops else None
         if variant.capped:
             slopes[i, j] *= scores[i, j]
         else:
-            slopes[i, j] = scores[i, j] * (slopes[i, j] - rows.delta[j if keys_first else i])
+            slope = _centred(scoring, slopes[i, j], rows.delta[within[0]], kept)
+            slopes[i, j] = scores[i, j] * slope
+        if variant.drops:
+            scores[i, j] = T.if_then_else(kept, scores[i, j], 0)
+
+
+def _centred(scoring: Scoring, slope: Any, delta: Any, kept: Any) -> Any:
+    if kept is None:
+        return slope - delta
+    return T.if_then_else(kept, slope * scoring.dropout.boost - delta, -delta)
 
 
 def prepare_program(variant: Variant) -> Program:
@@ -136,6 +151,7 @@ def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) 
             T.clear(dv_acc)
             for member in T.serial(group):
                 h = key_head * group + member
+                stream = stream_of(scoring.dropout, b * s.heads + h) if variant.drops else None
                 for step in T.Pipelined(count_visits(s, scoring, (b, h, n), count)):
                     m, is_mixed = visit(s, scoring, (b, h, n), step, first)
                     top = m * tile_q
@@ -145,7 +161,7 @@ def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) 
                     T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(v_tile, grad_tile, slopes, transpose_B=True, clear_accum=True)
                     at = (b, h, top, left, is_mixed)
-                    differentiate(s, scoring, (scores, slopes), own, at, keys_first=True)
+                    differentiate(s, scoring, (scores, slopes), own, at, stream, keys_first=True)
                     T.copy(scores, weights)
                     T.copy(slopes, d_scores)
                     T.gemm(weights, grad_tile, dv_acc)
@@ -157,6 +173,8 @@ def backward_program(variant: Variant, tile_q: int, tile_k: int, with_dq: bool) 
                         T.atomic_add(dq_sum[b, h, top, 0], dq)
             for i, j in T.Parallel(tile_k, width):
                 dk_acc[i, j] *= scoring.scale
+                if variant.drops:
+                    dv_acc[i, j] *= scoring.dropout.boost
             T.copy(dk_acc, dk[b, key_head, left, 0])
             T.copy(dv_acc, dv[b, key_head, left, 0])
 
@@ -210,6 +228,7 @@ def queries_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
             T.copy(grad[b, h, top, 0], grad_tile)
             own = _load_rows(variant, rows, (b, h, top), T.alloc_fragment, tile_q)
             T.clear(acc)
+            stream = stream_of(scoring.dropout, b * s.heads + h) if variant.drops else None
             for step in T.Pipelined(count_visits(s, scoring, (b, h, m), count)):
                 n, is_mixed = visit(s, scoring, (b, h, m), step, first)
                 T.copy(k[b, key_head, n * tile_k, 0], k_tile)
@@ -217,7 +236,7 @@ def queries_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
                 T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(grad_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
                 at = (b, h, top, n * tile_k, is_mixed)
-                differentiate(s, scoring, (scores, slopes), own, at, keys_first=False)
+                differentiate(s, scoring, (scores, slopes), own, at, stream, keys_first=False)
                 T.copy(slopes, d_scores)
                 T.gemm(d_scores, k_tile, acc)
             for i, j in T.Parallel(tile_q, width):

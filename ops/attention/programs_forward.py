@@ -4,6 +4,7 @@ from typing import Any
 
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.ops.attention.programs_dropout import is_kept, stream_of
 from torch_tilescale.ops.attention.programs_scores import (
     apply_mask,
     count_visits,
@@ -38,6 +39,7 @@ def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, tiles: Any
     T.clear(total)
     T.fill(peak, -INFINITY)
     line = (b, h, top // tile_q)
+    stream = stream_of(scoring.dropout, b * sizes.heads + h) if variant.drops else None
     for step in T.Pipelined(count_visits(sizes, scoring, line, count)):
         n, is_mixed = visit(sizes, scoring, line, step, first)
         left = n * tile_k
@@ -56,13 +58,18 @@ def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, tiles: Any
         for i, j in T.Parallel(tile_q, tile_k):
             scores[i, j] = weight(variant, scoring, scores[i, j], shift[i])
         T.reduce_sum(scores, total, dim=1, clear=False)
+        if variant.drops:
+            for i, j in T.Parallel(tile_q, tile_k):
+                kept = is_kept(scoring.dropout, stream, (top, left), (i, j))
+                scores[i, j] = T.if_then_else(kept, scores[i, j], 0)
         T.copy(scores, weights)
         for i, j in T.Parallel(tile_q, variant.width):
             acc[i, j] *= decay[i]
         T.gemm(weights, v_tile, acc)
+    boost = scoring.dropout.boost if variant.drops else 1
     for i in T.Parallel(tile_q):
         log_total[i] = T.log(total[i])
-        total[i] = T.if_then_else(total[i] == 0, 0, 1 / total[i])
+        total[i] = T.if_then_else(total[i] == 0, 0, boost / total[i])
     for i, j in T.Parallel(tile_q, variant.width):
         acc[i, j] *= total[i]
     return acc, peak, log_total

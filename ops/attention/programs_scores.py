@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch_tilescale.language as T
 from torch_tilescale.ops.attention import rules
+from torch_tilescale.ops.attention.programs_dropout import dropout_types
 from torch_tilescale.ops.attention.programs_shared import INFINITY, LOG2_E, Sizes, rows, strided
 from torch_tilescale.ops.attention.variant import (
     CAUSAL,
@@ -25,6 +26,7 @@ class Scoring(NamedTuple):
 
     scale: Any
     cap: Any
+    dropout: Any
     band: Any
     mask: Any
     visits: Any
@@ -41,6 +43,7 @@ def scoring_types(s: Sizes) -> Scoring:
     return Scoring(
         T.float32,
         T.float32 if s.variant.capped else (),
+        dropout_types() if s.variant.drops else (),
         (T.int32, T.int32) if form.band == WINDOW else (),
         mask,
         T.Tensor((*s.mask_slices, *T.dynamic("lines, places")), T.int32) if form.listed else (),

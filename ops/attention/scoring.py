@@ -1,14 +1,23 @@
-"""What a call asks of its scores: a scale, a cap and a mask, in the forms that kernels take."""
+"""What a call asks for: a scale, a cap, a mask and dropout, in the forms that kernels take."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_tilescale.ops.attention import rules
-from torch_tilescale.ops.attention.variant import BLOCK, CAUSAL, PACKED, WINDOW, Input, Mask, Rule
+from torch_tilescale.ops.attention.variant import (
+    BLOCK,
+    CAUSAL,
+    DRAW_BITS,
+    PACKED,
+    WINDOW,
+    Input,
+    Mask,
+    Rule,
+)
 from torch_tilescale.runtime.executable import dtype_name
 
 
@@ -26,6 +35,7 @@ class Scoring(NamedTuple):
     marks: Tensor | None = None
     inputs: tuple[Tensor, ...] = ()
     numbers: tuple[int, ...] = ()
+    dropout: tuple[Tensor, int, float] | None = None
 
     @property
     def is_additive(self) -> bool:
@@ -34,7 +44,18 @@ class Scoring(NamedTuple):
         return adds or self.form.tiles not in (None, PACKED)
 
 
-def scoring_of(
+def scoring_of(q: Tensor, k: Tensor, seed: Tensor | None, dropout_p: float, *rest: Any) -> Scoring:
+    """Takes the private ops' arguments, and reads no tensor's memory."""
+    scoring = _without_dropout(q, k, *rest)
+    if seed is None:
+        return scoring
+    draws = 1 << DRAW_BITS
+    dropped = min(round(dropout_p * draws), draws - 1)
+    boost = draws / (draws - dropped) if dropout_p < 1 else 0.0
+    return scoring._replace(dropout=(seed, dropped << DRAW_BITS, boost))
+
+
+def _without_dropout(
     q: Tensor,
     k: Tensor,
     mask: Tensor | None,
@@ -45,7 +66,6 @@ def scoring_of(
     inputs: Sequence[Tensor],
     numbers: Sequence[int],
 ) -> Scoring:
-    """Takes the private ops' arguments, and reads no tensor's memory."""
     batch, heads, queries, size = q.shape
     shape = (batch, heads, queries, k.size(2))
     scale = 1 / math.sqrt(size) if scale is None else scale

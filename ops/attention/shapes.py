@@ -34,14 +34,7 @@ def why_unsupported(
     return None
 
 
-def check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    cap: float | None = None,
-) -> Leading:
+def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Leading:
     """Raises ArgumentError for arguments that the op does not take."""
     _check_kinds(q, k, v)
     _check_matrices(q, k, v)
@@ -51,9 +44,14 @@ def check(
         _check_mask(mask, q, scores[-leading.rank :])
     if scale is not None and not math.isfinite(scale):
         raise _refusal(f"scale is {scale}; it must be finite")
+    return leading
+
+
+def check_numbers(cap: float | None, dropout_p: float) -> None:
     if cap is not None and not 0 < cap < math.inf:
         raise _refusal(f"cap is {cap}; it must be finite and positive")
-    return leading
+    if not 0 <= dropout_p <= 1:
+        raise _refusal(f"dropout_p is {dropout_p}; it must be from 0 to 1")
 
 
 def heads_of(tensor: Tensor) -> int:

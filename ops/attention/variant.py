@@ -10,6 +10,9 @@ PACKED = "int32"
 WORD, GROUP_WORDS, BLOCK = 32, 4, 64
 GROUP_KEYS = WORD * GROUP_WORDS
 
+# Dropout's probability is rounded to this many bits.
+DRAW_BITS = 16
+
 # Which diagonals a query sees: those up to the main one, or a range given at run time.
 CAUSAL, WINDOW = "causal", "window"
 
@@ -55,3 +58,4 @@ class Variant(NamedTuple):
     mask: Mask = Mask()
     prescaled: bool = False
     capped: bool = False
+    drops: bool = False

@@ -74,3 +74,8 @@ def test_a_masked_case(monkeypatch):
     problem = Problem(2, 2, 2, 160, 64)
     (result,) = masked.measure("case", "window of a quarter", True, problem, "cpu")
     assert result.ratio == 1.5
+
+
+def test_a_dropout_case():
+    (result,) = masked.measure_dropout("case", Problem(2, 2, 2, 160, 64), "cpu")
+    assert result.ratio == 1.5

@@ -20,7 +20,7 @@ private_backward = torch.ops.tilescale._attention_backward.default
 
 
 def scoring(is_causal=False, scale=None):
-    return None, is_causal, scale, 0.0, "", [], []
+    return None, 0.0, None, is_causal, scale, 0.0, "", [], []
 
 
 def zeros(*shape, dtype=torch.bfloat16):

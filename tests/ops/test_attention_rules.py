@@ -90,4 +90,6 @@ def test_a_float_comparison_is_not_reversed():
 def test_a_malformed_rule_is_refused(rule, message):
     q = torch.zeros(1, 1, 70, 8, dtype=torch.bfloat16)
     with pytest.raises(ArgumentError, match=message):
-        torch.ops.tilescale._attention_forward(q, q, q, None, False, None, 0.0, rule, [], [])
+        torch.ops.tilescale._attention_forward(
+            q, q, q, None, 0.0, None, False, None, 0.0, rule, [], []
+        )

@@ -23,11 +23,12 @@ def match(node: fx.Node) -> Candidate | None:
     if not backward and node.target != ops._attention_forward.default:
         return None
     args = (*node.args[1:4], *node.args[6:]) if backward else node.args
-    q, k, _, mask, is_causal, _, cap, rule, *_ = args
+    q, k, _, _, dropout_p, mask, is_causal, _, cap, rule, *_ = args
     facts = [f"attention {dtype_name(value(q).dtype)} {shape_text(value(q))}"]
     facts[0] += f" on {shape_text(value(k))}"
     facts += ["causal"] * bool(is_causal) + ["capped"] * bool(cap)
     facts += ["masked by a rule"] if rule else ["masked"] * (mask is not None)
+    facts += [f"dropout {dropout_p}"] * bool(dropout_p)
     describe = functools.partial(_describe, args, backward)
     return Candidate((node,), ", ".join(facts), Call("attention", (), describe, made=True))
 
