@@ -66,7 +66,8 @@ def norm(
     summed = None if residual is None else _like(x, torch.promote_types(x.dtype, residual.dtype))
     matrices = {"x": x, "residual": residual, "summed": summed, "out": out}
     per_row, others = {"statistics": statistics}, {"weight": weight, "bias": bias}
-    run(Job("norm.forward", (centered,), dim, matrices, per_row, others, {"eps": eps}))
+    heavy = bias is not None and (residual is not None or bias.itemsize > x.itemsize)
+    run(Job("norm.forward", (centered,), dim, matrices, per_row, others, {"eps": eps}, heavy))
     return out, _or_empty(summed, x), statistics
 
 
