@@ -15,7 +15,7 @@ GROUPS = {
     "gemm": "GEMM against cuBLAS",
     "attention": "Attention against cuDNN",
     "masks": "Attention with a causal mask as a tensor, against our own is_causal",
-    "masked": "Attention under windows, padding, segments, a bias and dropout, against torch's SDPA",
+    "masked": "Attention under the masks of models, and with dropout, against torch's SDPA",
     "overlap": "Attention's forward program as chosen, against simpler schedules",
     "rows": "Row ops against a device copy, and through torch.compile against Inductor",
     "choice": "GEMM: the first choice against the best measured candidate",

@@ -71,7 +71,10 @@ def measure_dropout(case: str, problem: Problem, device: str = "cuda") -> Iterat
         out = attend(q, k, v, is_causal=problem.causal, dropout_p=DROPOUT)
         return out, *torch.autograd.grad(out, (q, k, v), grad)
 
-    contenders = {"TileScale": torch.ops.tilescale.attention, "SDPA": scaled_dot_product_attention}
+    contenders: dict[str, Callable[..., Tensor]] = {
+        "TileScale": torch.ops.tilescale.attention,
+        "SDPA": scaled_dot_product_attention,
+    }
     for name, attend in contenders.items():
         shares = step(attend, torch.ones_like(v, requires_grad=True))[0].float()
         if not (abs(shares.mean() - 1) < 0.01 < shares.std()):

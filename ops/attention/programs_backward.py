@@ -74,7 +74,7 @@ def differentiate(
         else:
             slope = _centred(scoring, slopes[i, j], rows.delta[within[0]], kept)
             slopes[i, j] = scores[i, j] * slope
-        if variant.drops:
+        if kept is not None:
             scores[i, j] = T.if_then_else(kept, scores[i, j], 0)
 
 
