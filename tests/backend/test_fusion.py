@@ -5,6 +5,7 @@ from torch._inductor.utils import run_and_get_code
 
 import torch_tilescale
 from benchmarks.checks import count_products
+from torch_tilescale.backend.policy import Policy
 
 B, S, N, K = 2, 20, 72, 48
 X, W, ROW, TILE = (B, S, K), (N, K), (N,), (B, S, N)
@@ -209,3 +210,18 @@ def test_a_fusion_that_would_lose_is_left():
     args = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
     kernel, *_ = torch_tilescale.explain(fn, *args).kernels
     assert kernel.summary.endswith("(its epilogue is faster as a kernel of its own)")
+
+
+def test_nothing_is_fused_under_the_cpp_wrapper(emulate):
+    for options, fuses in (({}, True), ({"cpp_wrapper": True}, False)):
+        policy, _ = Policy.from_options(None, options)
+        assert policy.may_fuse(torch.device("cpu")) == fuses
+
+
+def test_every_step_is_rounded_on_request(device):
+    def fn(x, weight):
+        return F.linear(x, weight) * 1.1 + 0.75
+
+    args = [torch.randint(-16, 17, shape, device=device).bfloat16() for shape in (X, W)]
+    options = {"force": True, "emulate_precision_casts": True}
+    assert torch.equal(torch.compile(fn, backend="tilescale", options=options)(*args), fn(*args))

@@ -166,3 +166,9 @@ def rounds_every_step() -> bool:
     from torch._inductor import config
 
     return bool(config.emulate_precision_casts)
+
+
+def uses_cpp_wrapper(options: dict[str, object]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("cpp_wrapper", config.cpp_wrapper))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend.candidate import Candidate
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 
@@ -43,6 +44,8 @@ class Policy:
         if type(timed) is not int or timed < 0:
             raise TypeError(f"The option timed_candidates is {timed!r}; it must be a count.")
         disabled = _families(rest.pop("disable", ()))
+        if inductor.uses_cpp_wrapper(rest):  # It crashes on an op that returns a list of tensors.
+            disabled += ("fusion",)
         setting = os.environ.get("TILESCALE_EMULATE", "")
         if setting not in ("", "0", "1"):
             raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
