@@ -1,10 +1,15 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import torch_tilescale
+from benchmarks import timing
 from benchmarks.checks import count_products
+from benchmarks.groups import fused
 from torch_tilescale.backend.policy import Policy
 
 B, S, N, K = 2, 20, 72, 48
@@ -196,9 +201,9 @@ def test_explain_names_what_is_fused_and_what_is_not():
         return F.linear(swiglu(x, gate, up), up.T).sin()
 
     args = (torch.empty(n, 1024, dtype=torch.bfloat16) for n in (8192, 4096, 4096))
-    fused, plain = torch_tilescale.explain(fn, *args).kernels
-    assert (fused.op, fused.name) == ("_fused_gemm", "fused_gemm_kernel")
-    assert fused.summary == "mm bf16 8192×1024 @ 1024×4096, twice, then neg exp add div mul"
+    gated, plain = torch_tilescale.explain(fn, *args).kernels
+    assert (gated.op, gated.name) == ("_fused_gemm", "fused_gemm_kernel")
+    assert gated.summary == "mm bf16 8192×1024 @ 1024×4096, twice, then neg exp add div mul"
     assert plain.summary.endswith("(the sin after it cannot be fused)")
 
 
@@ -225,3 +230,15 @@ def test_every_step_is_rounded_on_request(device):
     args = [torch.randint(-16, 17, shape, device=device).bfloat16() for shape in (X, W)]
     options = {"force": True, "emulate_precision_casts": True}
     assert torch.equal(torch.compile(fn, backend="tilescale", options=options)(*args), fn(*args))
+
+
+def test_the_page_s_code_runs():
+    page = Path(__file__).parents[2] / "docs" / "fusion.md"
+    (code,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    exec(code, {})
+
+
+def test_the_benchmark_checks_and_times_each_contender(emulate, monkeypatch):
+    monkeypatch.setattr(timing, "compare", lambda contenders, rounds: dict.fromkeys(contenders, 2))
+    (result,) = fused.measure("case", fused.swiglu, [(B * S, K), W, W], device="cpu")
+    assert (result.taken, result.left, list(result.peers)) == (2, 0, ["Inductor", "eager"])
