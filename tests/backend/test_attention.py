@@ -146,8 +146,39 @@ def test_a_cached_graph_follows_the_policy(qkv, run, monkeypatch):
         assert run(causal, *qkv()).forward == setting
 
 
+def written_with_dropout(q, k, v, keep):
+    scores = (q @ k.mT / 4).masked_fill(~keep, -1e9)
+    return F.dropout(scores.softmax(-1), 0.25) @ v
+
+
+@pytest.mark.parametrize("fn", [lambda *args: sdpa(*args, dropout_p=0.25), written_with_dropout])
+def test_dropout_drops_its_share_and_scales_the_rest(fn, device, qkv, rewritten, assert_near):
+    q, k, _ = qkv(device)
+    v = torch.eye(24, device=device, dtype=q.dtype).expand(1, 4, 24, 24)  # It shows the weights.
+    keep = torch.arange(24, device=device)[:, None] != (3 if fn is written_with_dropout else -1)
+    compiled = rewritten(fn, device)
+    out = compiled(q, k, v, keep)
+    weights = (q @ k.mT / 4 * keep).softmax(-1)
+    assert_near(out, torch.where(out == 0, 0, weights / 0.75), tolerance=2**-5)
+    assert 0.2 < (out == 0).float().mean() < 0.3
+    assert not torch.equal(out, compiled(q, k, v, keep))
+    assert count_attention(lambda: compiled(q, k, v, keep)).forward == 1
+
+
+def test_dropout_is_left_to_whoever_asks_for_eagers_numbers(emulate, qkv, caplog):
+    def fn(*args):
+        return sdpa(*args, dropout_p=0.5)
+
+    args = qkv()
+    compiled = torch.compile(fn, backend="tilescale", options={"fallback_random": True})
+    with caplog.at_level(logging.INFO, "torch_tilescale"):
+        compiled(*args)
+    assert "fallback_random asks" in caplog.text
+    dropped = [(torch.manual_seed(1), each(*args))[1] for each in (compiled, fn)]
+    torch.testing.assert_close(*dropped, rtol=0, atol=0.05)
+
+
 DECLINED = {
-    "dropout_p is 0.5": (lambda *qkv: sdpa(*qkv, dropout_p=0.5), {}),
     "the mask needs a gradient": (lambda q, k, v: sdpa(q, k, v, q[..., :1]), {"grad": True}),
     "the operands are fp32": (causal, {"dtype": torch.float32}),
     "a multiple of 8": (causal, {"size": 12}),

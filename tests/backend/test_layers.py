@@ -109,6 +109,16 @@ def test_masks_in_training(case, device, randn, rewritten, assert_near):
     assert count_attention(lambda: step(compiled))[:2] == (1, 1)
 
 
+def test_dropout_applies_only_in_training(device, randn, rewritten):
+    layer = randomized(nn.MultiheadAttention(32, 2, dropout=0.5), device)
+    x = randn(24, 2, 32, device=device)
+    compiled = rewritten(lambda x: layer(x, x, x)[0], device)
+    for training in (True, False):
+        layer.train(training)
+        assert torch.equal(compiled(x), compiled(x)) != training
+        assert count_attention(lambda: compiled(x)).forward == 1
+
+
 def test_the_products_of_a_masked_layer_are_taken(randn):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).bfloat16().eval()
     with torch.no_grad():
@@ -120,7 +130,6 @@ def test_the_products_of_a_masked_layer_are_taken(randn):
     ("settings", "arguments", "reason"),
     [
         ({}, {"need_weights": True}, "the weights are used"),
-        ({"dropout": 0.1}, {}, "have dropout"),
         ({}, {"attn_mask": torch.zeros(8, 8).bfloat16().requires_grad_()}, "needs a gradient"),
         ({"add_bias_kv": True}, {}, "keys of its own"),
         ({"add_zero_attn": True}, {}, "keys of its own"),

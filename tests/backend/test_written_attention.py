@@ -182,7 +182,6 @@ DECLINED = {
     "may be written to": (written_in_between, {}),
     "without gradients": (scores_without_gradients, {"grad": True}),
     "not over the keys": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, {}),
-    "have dropout": (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.5) @ v, {}),
     "needs a gradient": (lambda q, k, v: plain(q, k, v, lambda s: s + q[..., :1]), {"grad": True}),
     "filled with 0": (lambda q, k, v: plain(q, k, v, lambda s: s.where(q[..., :1] > 0, 0)), {}),
     "filled with -10,": (

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -87,6 +87,13 @@ def example_number(number: torch.SymInt | torch.SymFloat) -> float | None:
     """The value that it had when traced, with no guard. None if it depends on data."""
     hint = number.node.hint
     return None if hint is None else float(hint)
+
+
+def wants_eager_random(settings: Mapping[str, object]) -> bool:
+    """Whether Inductor, with these settings over its own, draws the numbers that eager would."""
+    from torch._inductor import config
+
+    return bool(settings.get("fallback_random", config.fallback_random))
 
 
 def is_whole_function(module: fx.GraphModule, function: Callable[..., Any]) -> bool:

@@ -40,7 +40,8 @@ class Call:
     none. With `made`, the graph already holds the call, and there is nothing to decide or replace.
 
     In Dynamo's graph, `write` computes the candidate's result around the call. If the results of
-    the nodes in `also` are wanted too, it returns them after that one.
+    the nodes in `also` are wanted too, it returns them after that one. With `draws`, the call
+    uses other random numbers than the nodes would.
     """
 
     op: str
@@ -50,6 +51,7 @@ class Call:
     made: bool = False
     write: Callable[[Lift], Any] | None = None
     also: tuple[fx.Node, ...] = ()
+    draws: bool = False
 
     @property
     def target(self) -> Any:

@@ -1,12 +1,12 @@
 """The pass over Dynamo's graph. It takes the ops that have their own backward pass, since
 autograd fixes what is saved."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import fx
 
-from torch_tilescale._torch_private import example_size, is_certain
+from torch_tilescale._torch_private import dynamo, example_size, is_certain
 from torch_tilescale.backend import matchers
 from torch_tilescale.backend.candidate import Call, Candidate, value
 from torch_tilescale.backend.matchers import (
@@ -45,18 +45,26 @@ BEFORE_AUTOGRAD: tuple[matchers.Matchers, ...] = (
     (row_reduction.match,),
 )
 
+_RANDOM_REASON = "fallback_random asks for eager's random numbers, and the kernel draws its own"
+
 
 def take_before_autograd(
-    module: fx.GraphModule, policy: Policy, record: Callable[[Candidate, str | None], None]
+    module: fx.GraphModule,
+    policy: Policy,
+    record: Callable[[Candidate, str | None], None],
+    inductor_settings: Mapping[str, object] | None = None,
 ) -> None:
     """Replaces what the policy takes, in sub-graphs too, and gives `record` what it leaves.
     What is taken is reported from the ATen graphs, which show the kernels that run."""
+    may_draw = not dynamo.wants_eager_random(inductor_settings or {})
     for part in module.modules():
         if not isinstance(part, fx.GraphModule):
             continue
         changed = follow_writes(part.graph)
         for candidate in _candidates(part.graph):
             reason = policy.why_left(candidate)
+            if isinstance(candidate.offer, Call) and candidate.offer.draws and not may_draw:
+                reason = reason or _RANDOM_REASON
             if reason is None:
                 _replace(part.graph, candidate)
                 changed = True

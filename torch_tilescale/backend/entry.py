@@ -37,7 +37,7 @@ class Backend:
         policy, inductor_options = Policy.from_options(mode, options or {})
         _notify_if_all_is_left(graph, policy)
         settings = inductor.inductor_settings(mode, inductor_options)
-        take_before_autograd(graph, policy, log_decision)
+        take_before_autograd(graph, policy, log_decision, settings)
         run = functools.partial(take_operations, policy=policy)
         return inductor.compile_with_pass(
             graph, inputs, settings, prepare_graph, run, cache_key(policy)

@@ -37,7 +37,10 @@ _SYNONYMS = {
     "linalg_matmul": "matmul",
 }
 _NAMESPACES = (torch, F, torch.special, torch.linalg, operator)
-_IN_PLACE = ("add_", "sub_", "mul_", "div_", "masked_fill_", "tanh_", "exp_", "pow_", "rsqrt_")
+_IN_PLACE = (
+    *("add_", "sub_", "mul_", "div_", "pow_"),
+    *("exp_", "rsqrt_", "tanh_", "masked_fill_", "dropout_"),
+)
 # Factories take several ops, so they are known by name. Here is where each has its number.
 _FILLS = {"tensor": 0, "scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _ZEROS = ("zeros", "zeros_like", "new_zeros")

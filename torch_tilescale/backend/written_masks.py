@@ -33,8 +33,10 @@ class Masking:
     swamped: Any = None  # The mask alone decides the weights.
 
 
-def masking(changes: Sequence[Change], read: Callable[[Change], Any], half: torch.dtype) -> Masking:
-    """`read` gives a change's tensor, and `half` is the dtype of q."""
+def masking(
+    changes: Sequence[Change], read: Callable[[Change], Any], half: torch.dtype, drops: bool
+) -> Masking:
+    """`read` gives a change's tensor, and `half` is the dtype of q. `drops` is for dropout."""
     masks = [change for change in changes if change.is_mask]
     if not masks:
         return Masking()
@@ -42,9 +44,10 @@ def masking(changes: Sequence[Change], read: Callable[[Change], Any], half: torc
     if all(change.is_fill for change in masks) and len({*final_fills(changes)}) == 1:
         keep = functools.reduce(operator.and_, (_kept(change, read) for change in masks))
         empty = ~keep.any(-1, keepdim=True)
-        if _stays_finite(changes):
-            return Masking(keep, uniform=empty)
-        return Masking(keep, undefined=empty)
+        if not _stays_finite(changes):
+            return Masking(keep, undefined=empty)
+        # An unchanged mask is the easier to recover, but only the kernel can drop weights.
+        return Masking(keep | empty, swamped=empty) if drops else Masking(keep, uniform=empty)
     mask, swamped = _added(changes, read), None
     if _dtype(changes) == torch.float16:
         # Adding this rounds an fp16 score away, which takes more in the kernel's fp32.

@@ -44,7 +44,7 @@ def _write(args: tuple[Any, ...], lift: Lift) -> Any:
 
     def attend(x: Any) -> Any:
         parts = F.linear(x, *qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        out = sdpa.attend(parts[0], parts[1], parts[2], keep, False, None, None)
+        out = sdpa.attend(parts[0], parts[1], parts[2], keep)
         if keep is not None:  # The fused op gives NaN for a query that sees no key.
             out = torch.where(keep.any(-1, keepdim=True), out, math.nan)
         return F.linear(out.transpose(1, 2).flatten(2), *mix)

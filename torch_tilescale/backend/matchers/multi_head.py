@@ -35,9 +35,11 @@ def match(node: fx.Node) -> Candidate | None:
     given["is_causal"] &= given["key_padding_mask"] is None and not given["need_weights"]
     if given["is_causal"]:
         given["attn_mask"] = None
+    given["dropout_p"] = sdpa.number(given["dropout_p"]) if given["training"] else 0.0
     dtype = node.meta["example_value"][0].dtype
     summary = sdpa.summary("MultiheadAttention", dtype, given["query"], given["key"])
-    call = Call("attention", write=functools.partial(_write, given, dtype))
+    write = functools.partial(_write, given, dtype)
+    call = Call("attention", write=write, draws=bool(given["dropout_p"]))
     return Candidate((node,), summary, _obstacle(node, given, dtype) or call)
 
 
@@ -58,8 +60,6 @@ def _obstacle(node: fx.Node, given: dict[str, Any], dtype: torch.dtype) -> str |
         return reason
     if given["need_weights"] is not False and _uses_weights(node):
         return "the weights are used, and the kernel never forms them"
-    if given["training"] and sdpa.number(given["dropout_p"]):
-        return sdpa.DROPOUT_REASON
     is_trained = node.meta["example_value"][0].requires_grad
     if is_trained and any(value(given[name]).requires_grad for name in _MASKS if given[name]):
         return sdpa.MASK_GRADIENT_REASON
@@ -82,7 +82,7 @@ def _write(given: dict[str, Any], dtype: torch.dtype, lift: Lift) -> tuple[Any, 
         projected = [F.linear(x, weights[i], biases[i]) for i, x in enumerate(inputs)]
     q, k, v = (x.unflatten(-1, (given["num_heads"], -1)).permute(1, 2, 0, 3) for x in projected)
     mask = _merged_mask(given, dtype, lift)
-    out = sdpa.attend(q, k, v, mask, given["is_causal"], None, None)
+    out = sdpa.attend(q, k, v, mask, given["is_causal"], dropout=given["dropout_p"])
     if given["need_weights"] and mask is not None:  # Torch then writes the softmax out.
         out = torch.where((mask == -math.inf).all(-1, keepdim=True), math.nan, out)
     return F.linear(out.permute(2, 0, 1, 3).flatten(2).contiguous(), out_weight, out_bias), None

@@ -20,7 +20,6 @@ from torch_tilescale.backend.regions import why_unreadable
 from torch_tilescale.backend.repeated_heads import before_repeat
 from torch_tilescale.ops import attention
 
-DROPOUT_REASON = "the weights have dropout, and the kernel has none"
 MASK_GRADIENT_REASON = "the mask needs a gradient, and the kernel gives it none"
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -38,21 +37,31 @@ def match(node: fx.Node) -> Candidate | None:
     if reason is None:
         if value(q).dim() == 4:
             k, v = (before_repeat(each, value(q).size(1), node) for each in (k, v))
-        reason = _obstacle(node, (q, k, v), mask, number(dropout), number(scale))
+        reason = _obstacle(node, (q, k, v), mask, number(scale))
     facts = [summary("attention", dtype, q, k)]
     facts += ["causal"] * is_causal + ["masked"] * (mask is not None)
 
     def write(lift: Lift) -> Any:
-        return torch.ops.tilescale.attention.default(*map(lift, (q, k, v, mask, is_causal, scale)))
+        operands = map(lift, (q, k, v, mask, is_causal, scale))
+        return torch.ops.tilescale.attention.default(*operands, number(dropout))
 
-    return Candidate((node,), ", ".join(facts), reason or Call("attention", write=write))
+    call = Call("attention", write=write, draws=bool(number(dropout)))
+    return Candidate((node,), ", ".join(facts), reason or call)
 
 
 def attend(
-    q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: float | None, cap: float | None
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    is_causal: bool = False,
+    scale: float | None = None,
+    cap: float | None = None,
+    dropout: float = 0.0,
 ) -> Any:
     """Attention on operands that autocast must leave as they are."""
-    return torch.ops.tilescale._capped_attention.default(q, k, v, mask, is_causal, scale, cap)
+    op = torch.ops.tilescale._capped_attention.default
+    return op(q, k, v, mask, is_causal, scale, cap, dropout)
 
 
 def summary(name: str, dtype: torch.dtype, q: fx.node.Argument, k: fx.node.Argument) -> str:
@@ -78,14 +87,11 @@ def _obstacle(
     node: fx.Node,
     operands: tuple[fx.Node, ...],
     mask: fx.Node | None,
-    dropout: float | None,
     scale: float | None,
 ) -> str | None:
     result = value(node)
     if result.dtype == torch.float32:
         return FP32_REASON
-    if dropout:
-        return f"dropout_p is {dropout}, and the kernel has no dropout"
     if mask is not None and value(mask).requires_grad and result.requires_grad:
         return MASK_GRADIENT_REASON
     q, k, v = (value(operand).detach().to(result.dtype) for operand in operands)

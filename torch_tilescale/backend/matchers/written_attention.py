@@ -63,6 +63,11 @@ class _Attention:
         return value(self.second.node).dtype
 
     @property
+    def dropout(self) -> float:
+        steps = (made for made in map(step, self.weights) if made.name == "dropout")
+        return 1 - math.prod((1 - float(made["p"]) for made in steps), start=1.0)
+
+    @property
     def frame(self) -> fx.Node:
         """A node whose leading dimensions the op gets: those that a mask was made for."""
         masked = (change.node for change in self.scores.changes if change.is_mask)
@@ -80,7 +85,7 @@ def match(node: fx.Node) -> Candidate | None:
     q, k = (each.read(lift_value) for each in (found.q, found.k))
     summary = f"hand-written attention {dtype_name(found.dtype)} {shape_text(q)} on {shape_text(k)}"
     reason = _obstacle(found) if softmax.is_over_rows else "the softmax is not over the keys"
-    call = Call("attention", write=functools.partial(_write, found))
+    call = Call("attention", write=functools.partial(_write, found), draws=bool(found.dropout))
     return Candidate(found.nodes, summary, reason or call)
 
 
@@ -149,8 +154,6 @@ def _obstacle(found: _Attention) -> str | None:
         value(each.operand.node).dtype != found.dtype for each in inputs[:2]
     ):
         return "q and k have another dtype than v, and the kernel takes one for all"
-    if any(step(node).name == "dropout" for node in found.weights):
-        return sdpa.DROPOUT_REASON
     if not is_private(found.nodes[:-1], found.nodes):
         return "the scores or weights have other users, and the kernel never forms them"
     if reason := _why_no_formula(changes):
@@ -220,10 +223,11 @@ def _operands(found: _Attention, lift: Lift) -> tuple[Any, Any, Any]:
 def _write(found: _Attention, lift: Lift) -> Any:
     frame = found.frame
     q, k, v = _operands(found, lift)
-    masked = masking(found.scores.changes, lambda change: _read(change, frame, lift), found.dtype)
+    read = functools.partial(_read, frame=frame, lift=lift)
+    masked = masking(found.scores.changes, read, found.dtype, drops=bool(found.dropout))
     if masked.swamped is not None:
         q = torch.where(masked.swamped, 0, q)
-    out = sdpa.attend(q, k, v, masked.mask, False, *_scale_and_cap(found))
+    out = sdpa.attend(q, k, v, masked.mask, False, *_scale_and_cap(found), found.dropout)
     if masked.undefined is not None:
         out = torch.where(masked.undefined, math.nan, out)
     if masked.uniform is not None:
