@@ -58,8 +58,8 @@ class Policy:
             return candidate.offer
         if candidate.offer.made or candidate.nodes[-1].target == candidate.offer.target:
             return None  # The user's own call of our op.
-        # Every op that is not a family of its own works on rows.
-        family = candidate.offer.op if candidate.offer.op in FAMILIES else "rows"
+        op = candidate.offer.op
+        family = "gemm" if op.endswith("gemm") else op if op in FAMILIES else "rows"
         if family in self.disabled:
             return f"the option disable names {family}"
         return self.why_not_on(candidate.device) or (
