@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_tilescale.lowering.dtypes import BYTES, is_float
+from torch_tilescale.lowering.dtypes import is_float
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.sizes import ceildiv
-from torch_tilescale.ops.expression import text
 from torch_tilescale.ops.gemm.problem import (
     AnyVariant,
     FusedVariant,
@@ -18,6 +17,7 @@ from torch_tilescale.ops.gemm.problem import (
     SideBySideVariant,
     Variant,
 )
+from torch_tilescale.ops.gemm.tiles import PLAIN, SKINNY, Tile, tiles_for
 from torch_tilescale.runtime import tuning
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import Executable
@@ -26,17 +26,9 @@ from torch_tilescale.runtime.family import Family, Member
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
 
-Tile = tuple[int, int, int]
-TILES = ((128, 256, 64), (128, 192, 64), (128, 128, 64), (128, 64, 64), (64, 128, 64), (64, 64, 64))
-
 # M is a count of tokens, which changes from call to call. These few kernels serve all its values.
 _KERNELS_FOR_ANY_M = 5
 _SAMPLES_OF_M = tuple(2**power for power in range(5, 16))
-
-# What a block can spare for tiles: 192 registers in each of 256 threads, and the shared memory that
-# staging its stores leaves.
-_REGISTER_BYTES, _SHARED_BYTES = 192 << 10, 208 << 10
-_SHALLOWEST_RING = 3
 
 _NAMES = {Variant: "gemm", FusedVariant: "fused_gemm", SideBySideVariant: "gemms"}
 
@@ -46,39 +38,24 @@ def _trace(variant: AnyVariant, tile: Tile) -> "Program":
     from torch_tilescale.ops.gemm import program
 
     if isinstance(variant, FusedVariant):
-        traced = use_accurate_shortcuts(program.fused_program(variant, *tile))
+        traced = use_accurate_shortcuts(program.fused_program(variant, tile))
     elif isinstance(variant, SideBySideVariant):
-        traced = program.side_by_side_program(variant, *tile)
+        traced = program.side_by_side_program(variant, tile)
     else:
-        traced = program.gemm_program(variant, *tile)
+        traced = program.gemm_program(variant, tile)
     outputs = (param.name for param in traced.params if param.name.startswith("c"))
     return replace(traced, unaligned=frozenset(() if variant.aligned_output else outputs))
 
 
-def _tiles(variant: AnyVariant) -> list[Tile]:
-    """Those that leave an epilogue room for its inputs and its results."""
-    if not isinstance(variant, FusedVariant):
-        return list(TILES)
-    held = max(
-        4 * variant.products, sum(BYTES[term.dtype] for term in text.parse(variant.epilogue))
-    )
-    fetched = sum(BYTES[dtype] for spread, dtype in variant.inputs if spread == "tile")
-
-    def fits(m: int, n: int, k: int) -> bool:
-        ring = _SHALLOWEST_RING * (m + variant.products * n) * k * BYTES[variant.dtype]
-        return m * n * held <= _REGISTER_BYTES and ring + m * n * fetched <= _SHARED_BYTES
-
-    return [tile for tile in TILES if fits(*tile)] or [TILES[-1]]
-
-
 @functools.cache
-def family(variant: AnyVariant) -> Family:
-    programs = {
-        "x".join(map(str, tile)): functools.partial(_trace, variant, tile)
-        for tile in _tiles(variant)
-    }
+def family(variant: AnyVariant, tiles: tuple[Tile, ...] = PLAIN) -> Family:
+    programs = {tile.name: functools.partial(_trace, variant, tile) for tile in tiles}
     facts = (f"{name}={value}" for name, value in asdict(variant).items())
     return Family([_NAMES[type(variant)], *facts], programs)
+
+
+def _family_of(problem: Problem) -> Family:
+    return family(problem.variant, tiles_for(problem))
 
 
 def _sizes(problem: Problem) -> dict[str, int]:
@@ -94,30 +71,31 @@ def _sizes(problem: Problem) -> dict[str, int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _menu(problem: Problem) -> list[Member]:
-    samples = [_sizes(replace(problem, m=m)) for m in _SAMPLES_OF_M]
-    return family(problem.variant).shortlist(samples, _KERNELS_FOR_ANY_M)
+def _menu(problem: Problem, tiles: tuple[Tile, ...]) -> list[Member]:
+    rows = [SKINNY.m] if tiles == (SKINNY,) else _SAMPLES_OF_M
+    samples = [_sizes(replace(problem, m=m)) for m in rows]
+    return family(problem.variant, tiles).shortlist(samples, _KERNELS_FOR_ANY_M)
 
 
 def choose(problem: Problem) -> Member:
-    narrowest = min(tile[1] for tile in TILES)
+    narrowest = min(tile.n for tile in PLAIN)
     n, *more_n = (ceildiv(n, narrowest) * narrowest for n in (problem.n, *problem.more_n))
     k = 1 << max(problem.k - 1, 0).bit_length()
-    menu = _menu(replace(problem, m=0, n=n, k=k, more_n=tuple(more_n)))
-    return family(problem.variant).rank(_sizes(problem), among=menu)[0]
+    menu = _menu(replace(problem, m=0, n=n, k=k, more_n=tuple(more_n)), tiles_for(problem))
+    return _family_of(problem).rank(_sizes(problem), among=menu)[0]
 
 
 def microseconds(problem: Problem) -> float:
     """The estimate for the kernel that would be chosen."""
-    return family(problem.variant).estimate(choose(problem), _sizes(problem)).microseconds
+    return _family_of(problem).estimate(choose(problem), _sizes(problem)).microseconds
 
 
 def select(problem: Problem) -> Executable:
-    return family(problem.variant).executable_of(choose(problem))
+    return _family_of(problem).executable_of(choose(problem))
 
 
 def describe(problem: Problem) -> KernelSpec:
-    return family(problem.variant).describe(choose(problem), _sizes(problem))
+    return _family_of(problem).describe(choose(problem), _sizes(problem))
 
 
 def select_by_timing(
@@ -132,7 +110,7 @@ def select_by_timing(
             for layout in layouts
         ]
 
-    kernels, default = family(problem.variant), choose(problem)
+    kernels, default = _family_of(problem), choose(problem)
     return tuning.measured_choice(
         kernels, default, _sizes(problem), device, random_operands, candidates
     )

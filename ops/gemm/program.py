@@ -10,7 +10,14 @@ from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.expression import text
 from torch_tilescale.ops.expression.in_kernel import evaluate
 from torch_tilescale.ops.expression.rewrites import cheapened
-from torch_tilescale.ops.gemm.problem import FusedVariant, SideBySideVariant, Spread, Variant
+from torch_tilescale.ops.gemm.problem import (
+    AnyVariant,
+    FusedVariant,
+    SideBySideVariant,
+    Spread,
+    Variant,
+)
+from torch_tilescale.ops.gemm.tiles import Tile
 
 
 def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
@@ -27,9 +34,35 @@ def _layer(tensor: Any, z: Any) -> Any:
     return T.min(z, tensor.shape[0] - 1)
 
 
-def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Program:
+def _multiply(variant: AnyVariant, tile: Tile, a_tile: Any, b_tile: Any, acc: Any) -> None:
+    if tile.turned:
+        T.gemm(b_tile, a_tile, acc, not variant.transpose_b, not variant.transpose_a)
+    else:
+        T.gemm(a_tile, b_tile, acc, variant.transpose_a, variant.transpose_b)
+
+
+def _place(tile: Tile, row: Any, column: Any, i: Any, j: Any) -> tuple[Any, Any]:
+    """Where an accumulator's element lies in the result."""
+    return (row + j, column + i) if tile.turned else (row + i, column + j)
+
+
+def _store(tile: Tile, fragment: Any, c: Any, *origin: Any) -> None:
+    if tile.turned:
+        _store_turned(tile, fragment, c, origin)
+    else:
+        T.copy(fragment, c[origin])
+
+
+@T.macro
+def _store_turned(tile: Tile, fragment: Any, c: Any, origin: Any) -> None:
+    for i, j in T.Parallel(tile.n, tile.m):
+        c[*origin[:-2], *_place(tile, origin[-2], origin[-1], i, j)] = fragment[i, j]
+
+
+def gemm_program(variant: Variant, tile: Tile) -> Program:
     """`c = a @ b + bias`, for any sizes. `Variant` describes the tensors."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
+    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
 
     A = _strided("a", dtype, a_batch, *_stored(flip_a, M, K))
@@ -44,22 +77,22 @@ def gemm_program(variant: Variant, tile_m: int, tile_n: int, tile_k: int) -> Pro
         with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
-            acc = T.alloc_fragment((tile_m, tile_n), T.float32)
+            acc = T.alloc_fragment(held, T.float32)
             row, column = m * tile_m, n * tile_n
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tile_k)):
                 T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
                 T.copy(b[_layer(b, z), *_stored(flip_b, k * tile_k, column)], b_tile)
-                T.gemm(a_tile, b_tile, acc, transpose_A=flip_a, transpose_B=flip_b)
+                _multiply(variant, tile, a_tile, b_tile, acc)
             if variant.bias == "row":
                 bias_tile = T.alloc_shared(tile_n, dtype)
                 T.copy(bias[column], bias_tile)
-                for i, j in T.Parallel(tile_m, tile_n):
-                    acc[i, j] += bias_tile[j]
+                for i, j in T.Parallel(*held):
+                    acc[i, j] += bias_tile[i if tile.turned else j]
             elif variant.bias == "strided":
-                for i, j in T.Parallel(tile_m, tile_n):
-                    acc[i, j] += bias[z, row + i, column + j]
-            T.copy(acc, c[z, row, column])
+                for i, j in T.Parallel(*held):
+                    acc[i, j] += bias[z, *_place(tile, row, column, i, j)]
+            _store(tile, acc, c, z, row, column)
 
     def gemm(a: A, b: B, c: C) -> None:  # type: ignore[valid-type]
         product(a, b, c, None)
@@ -80,9 +113,10 @@ def _each(action: Callable[..., object], *groups: Sequence[Any]) -> None:
         action(*items)
 
 
-def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) -> Program:
+def fused_program(variant: FusedVariant, tile: Tile) -> Program:
     """`c = epilogue(a @ b[0], a @ b[1], ..., x[0], x[1], ...)`, with any number of results."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
+    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
     results = cheapened(text.parse(variant.epilogue))
     spreads = [spread for spread, _ in variant.inputs]
     batch, a_batch, M, N, K = T.dynamic("batch, a_batch, M, N, K")
@@ -108,7 +142,7 @@ def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) 
 
     @T.macro
     def accumulator() -> Any:
-        acc = T.alloc_fragment((tile_m, tile_n), T.float32)
+        acc = T.alloc_fragment(held, T.float32)
         T.clear(acc)
         return acc
 
@@ -123,11 +157,12 @@ def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) 
 
     @T.macro
     def result(c: Any) -> Any:
-        out = T.alloc_fragment((tile_m, tile_n), c.dtype)
+        out = T.alloc_fragment(held, c.dtype)
         return out
 
     def finish(acc: Any, inputs: Any, out: Any, i: Any, j: Any) -> None:
-        leaves = [*(product[i, j] for product in acc), *(read(i, j) for read in inputs)]
+        at = _stored(tile.turned, i, j)
+        leaves = [*(product[i, j] for product in acc), *(read(*at) for read in inputs)]
         values = evaluate(results, lambda leaf: leaves[int(leaf.literal)], hold=True)
         for fragment, value in zip(out, values, strict=True):
             fragment[i, j] = value
@@ -142,12 +177,12 @@ def fused_program(variant: FusedVariant, tile_m: int, tile_n: int, tile_k: int) 
             for k in T.Pipelined(T.ceildiv(K, tile_k)):
                 T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
                 _each(functools.partial(load, z, k * tile_k, column), b, b_tiles)
-                _each(lambda tile, acc: T.gemm(a_tile, tile, acc, flip_a, flip_b), b_tiles, acc)
+                _each(functools.partial(_multiply, variant, tile, a_tile), b_tiles, acc)
             inputs = [fetched(*pair, z, row, column) for pair in zip(x, spreads, strict=True)]
             out = [result(tensor) for tensor in c]
-            for i, j in T.Parallel(tile_m, tile_n):
+            for i, j in T.Parallel(*held):
                 finish(acc, inputs, out, i, j)
-            _each(lambda fragment, c: T.copy(fragment, c[z, row, column]), out, c)
+            _each(lambda fragment, c: _store(tile, fragment, c, z, row, column), out, c)
 
     def fused_gemm(a: A, b: B, x: X, c: C) -> None:  # type: ignore[valid-type]
         products(a, b, x, c)
@@ -164,11 +199,10 @@ def _in_section(n: Any, starts: Any, tensors: Any, action: Callable[[Any, Any], 
         _in_section(n, starts[1:], tensors[1:], action)
 
 
-def side_by_side_program(
-    variant: SideBySideVariant, tile_m: int, tile_n: int, tile_k: int
-) -> Program:
+def side_by_side_program(variant: SideBySideVariant, tile: Tile) -> Program:
     """`c[i] = a @ b[i] + bias[i]`. The grid's columns run through one result after another."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
+    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
     M, K = T.dynamic("M, K")
     widths = [T.dynamic(f"N{index or ''}") for index in range(variant.products)]
     *starts, columns = itertools.accumulate((T.ceildiv(N, tile_n) for N in widths), initial=0)
@@ -186,19 +220,19 @@ def side_by_side_program(
         with T.Kernel(T.ceildiv(M, tile_m), columns) as (m, n):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
-            acc = T.alloc_fragment((tile_m, tile_n), T.float32)
+            acc = T.alloc_fragment(held, T.float32)
             row = m * tile_m
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tile_k)):
                 T.copy(a[_stored(flip_a, row, k * tile_k)], a_tile)
                 _in_section(n, starts, b, functools.partial(load, b_tile, k * tile_k))
-                T.gemm(a_tile, b_tile, acc, transpose_A=flip_a, transpose_B=flip_b)
+                _multiply(variant, tile, a_tile, b_tile, acc)
             if variant.biased:
                 bias_tile = T.alloc_shared(tile_n, dtype)
                 _in_section(n, starts, bias, lambda bias, n: T.copy(bias[n * tile_n], bias_tile))
-                for i, j in T.Parallel(tile_m, tile_n):
-                    acc[i, j] += bias_tile[j]
-            _in_section(n, starts, c, lambda c, n: T.copy(acc, c[row, T.max(n, 0) * tile_n]))
+                for i, j in T.Parallel(*held):
+                    acc[i, j] += bias_tile[i if tile.turned else j]
+            _in_section(n, starts, c, lambda c, n: _store(tile, acc, c, row, T.max(n, 0) * tile_n))
 
     def gemms(a: A, b: B, bias: Bias, c: C) -> None:  # type: ignore[valid-type]
         products(a, b, bias, c)

@@ -1,20 +1,29 @@
 """Where cuBLAS is expected to be faster. It divides a long K among blocks, and our kernels do not.
 
-The figures are microseconds on an H100, fitted to timings from a cold L2.
+The figures are in microseconds, and fitted to timings from a cold L2. They need no compiler.
 """
 
 from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import Problem
+from torch_tilescale.ops.gemm.tiles import PLAIN, Tile, is_skinny
 
-_OUR_START, _OUR_STEP, _STEP_DEPTH = 3.5, 0.25, 64
+_OUR_START, _SHORTEST_STEP, _BLOCK_FLOPS = 3.5, 0.25, 6.5e6
 _VENDOR_START, _VENDOR_FLOPS, _VENDOR_BYTES = 6.0, 690e6, 3e6
 _NOISE = 2.0
 
 
 def least_microseconds(problem: Problem) -> float:
-    """However few tiles there are, one block walks all of K for each."""
-    return _OUR_START + _OUR_STEP * ceildiv(problem.k, _STEP_DEPTH)
+    """The busiest block's time: whole tiles, with all of K for each."""
+
+    def busiest(tile: Tile) -> float:
+        across = sum(ceildiv(n, tile.n) for n in (problem.n, *problem.more_n))
+        rounds = ceildiv(problem.batch * ceildiv(problem.m, tile.m) * across, H100.multiprocessors)
+        step = max(2 * tile.m * tile.n * tile.k / _BLOCK_FLOPS, _SHORTEST_STEP)
+        return rounds * ceildiv(problem.k, tile.k) * step
+
+    return _OUR_START + min(map(busiest, PLAIN))
 
 
 def vendor_microseconds(problem: Problem) -> float | None:
@@ -22,4 +31,4 @@ def vendor_microseconds(problem: Problem) -> float | None:
     batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
     moved = batch * (m * k + k * n + m * n) * BYTES[problem.variant.dtype]
     time = _VENDOR_START + max(2 * batch * m * n * k / _VENDOR_FLOPS, moved / _VENDOR_BYTES)
-    return time if time + _NOISE < least_microseconds(problem) else None
+    return time if is_skinny(problem) or time + _NOISE < least_microseconds(problem) else None

@@ -208,10 +208,10 @@ def test_explain_names_what_is_fused_and_what_is_not():
 
 
 def test_a_fusion_that_would_lose_is_left():
-    def fn(x, weight, stream):
-        return (stream + F.linear(x, weight)).float().sum(-1)
+    def fn(x, weight, scale, shift):
+        return F.linear(x, weight) * scale + shift
 
-    shapes = (4096, 32768), (4096, 32768), (4096, 4096)
+    shapes = (4096, 32768), (4096, 32768), (4096, 4096), (4096, 4096)
     args = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
     kernel, *_ = torch_tilescale.explain(fn, *args).kernels
     assert kernel.summary.endswith("(its epilogue is faster as a kernel of its own)")

@@ -5,7 +5,7 @@ import torch
 
 import torch_tilescale  # noqa: F401
 from torch_tilescale.ops.expression import terms, text
-from torch_tilescale.ops.gemm import fused_plans, kernels
+from torch_tilescale.ops.gemm import clear_plans, describe, fused_plans, kernels, tiles
 from torch_tilescale.runtime.errors import ArgumentError
 
 fused_gemm, gemms = torch.ops.tilescale._fused_gemm, torch.ops.tilescale._gemms
@@ -165,3 +165,26 @@ def test_bad_arguments(message, on, capsys):
     with pytest.raises(ArgumentError, match=message):
         op(*moved)
     assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("m", "layout"), [(1, "nt"), (13, "nn"), (16, "tt")])
+def test_few_rows_on_large_weights(m, layout, ints, monkeypatch):
+    monkeypatch.setattr(tiles, "_SKINNY_WEIGHTS", 0)
+    clear_plans()
+    n, k = 200, 264
+
+    def matrix(letter, rows, columns):
+        return ints(columns, rows).T if letter == "t" else ints(rows, columns)
+
+    a, b, other = matrix(layout[0], m, k), matrix(layout[1], k, n), matrix(layout[1], k, 72)
+    row, residual, p = ints(n), ints(m, n), a.float() @ b.float()
+    assert describe(a, b, row).choice.summary.startswith(tiles.SKINNY.name)
+    assert_equal([torch.ops.tilescale.gemm(a, b, row)], [p + row])
+    if layout == "nt":
+        assert_equal(fused_gemm(a, [b, b], [], GATED), [p, p, p * p])
+    elif layout == "nn":
+        assert_equal(fused_gemm(a, [b], [residual], RESIDUAL), [p + residual])
+        assert_equal([torch.ops.tilescale.gemm(a, b, residual)], [p + residual])
+    else:
+        assert_equal(gemms(a, [b, other], [row, None]), [p + row, a.float() @ other.float()])
+    clear_plans()

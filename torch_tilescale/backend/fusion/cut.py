@@ -42,13 +42,15 @@ def unfused(region: Region) -> Cut:
     return _cut(region, frozenset(region.seeds))
 
 
-def best_cut(region: Region) -> Cut | None:
+def best_cut(region: Region, any_type: bool) -> Cut | None:
     """None if no part of the region is worth fusing."""
     if not all(seed in region.members for seed in region.seeds):
         return None
     plain = unfused(region)
     cuts = (_cut(region, inside) for inside in _growing_parts(region))
     better = [cut for cut in cuts if cut.theirs < plain.theirs and cut.cost < plain.cost]
+    if not any_type:  # A kernel that stores a mask, byte by byte, takes twice as long.
+        better = [c for c in better if all(value(x).is_floating_point() for x in c.results)]
     return min((cut for cut in better if _fits(region, cut)), key=lambda c: c.cost, default=None)
 
 

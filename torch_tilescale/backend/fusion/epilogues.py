@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 def fuse_epilogue(product: Product, policy: Policy) -> None:
     for region in _regions(product):
-        cut = best_cut(region)
+        cut = best_cut(region, any_type=policy.force)
         if cut and _replace(region, cut, policy):
             return
         if cut:

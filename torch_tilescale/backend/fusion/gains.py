@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.fusion.cut import Cut
 from torch_tilescale.backend.fusion.products import Product
-from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.ops.gemm import kernels, plans, speed
 from torch_tilescale.ops.gemm.fused_arrangement import FusedArrangement
 from torch_tilescale.ops.gemm.problem import Problem
+from torch_tilescale.ops.gemm.tiles import PLAIN
 
 # One of Inductor's kernels: its launch, and the bytes that it moves in a microsecond.
 _LAUNCH_MICROSECONDS = 1.5
@@ -17,34 +18,43 @@ _MEMORY_RATE, _L2_RATE = 3.0e6, 5.5e6
 _L2_BYTES = 25 << 20
 # The estimates are good to a few percent, so a kernel may spend only this much of what it saves.
 _SPENT = 0.75
+# The largest tile's loop is as fast with the shallower ring that an input leaves it, though the
+# estimate says otherwise. So a longer K adds nothing to the cost of its epilogue.
+_DEEPEST_COMPARED = 2048
 
 
 def epilogue_pays(
     fused: FusedArrangement, products: Sequence[Product], before: Cut, after: Cut
 ) -> bool:
-    problem = fused.problem
+    problem, plain = fused.problem, _problems(products)
     elements = math.prod((problem.batch, problem.m, problem.n))
     rate = _L2_RATE if before.theirs * elements < _L2_BYTES else _MEMORY_RATE
     saved = (before.theirs - after.theirs) * elements / rate
     saved += _LAUNCH_MICROSECONDS * (after.theirs == 0)
-    return _is_direct(fused) and _ours(problem) < _apart(products) + _SPENT * saved
+    if not _is_direct(fused):
+        return False
+    keeps_pace = kernels.choose(problem).program == PLAIN[0].name
+    if keeps_pace and not any(map(speed.vendor_microseconds, plain)):
+        problem, *plain = (replace(x, k=min(x.k, _DEEPEST_COMPARED)) for x in (problem, *plain))
+    return _ours(problem) < _apart(plain) + _SPENT * saved
 
 
 def sharing_pays(fused: FusedArrangement, products: Sequence[Product]) -> bool:
-    return _is_direct(fused) and _ours(fused.problem) < _apart(products)
+    return _is_direct(fused) and _ours(fused.problem) < _apart(_problems(products))
 
 
 def _is_direct(fused: FusedArrangement) -> bool:
-    """The estimates know nothing of padding copies, or of stores that TMA cannot make."""
-    narrow = all(write.layout.dtype in HALF_FLOATS for write in fused.writes)
-    by_tma = narrow and fused.problem.variant.aligned_output
-    return by_tma and not any(read.padding for read in fused.reads)
+    """The estimates know nothing of padding copies, or of unaligned stores."""
+    return fused.problem.variant.aligned_output and not any(read.padding for read in fused.reads)
+
+
+def _problems(products: Sequence[Product]) -> list[Problem]:
+    return list(filter(None, (plans.problem_of(*map(value, x.operands)) for x in products)))
 
 
 def _ours(problem: Problem) -> float:
     return max(kernels.microseconds(problem), speed.least_microseconds(problem))
 
 
-def _apart(products: Sequence[Product]) -> float:
-    problems = (plans.problem_of(*map(value, product.operands)) for product in products)
-    return sum(speed.vendor_microseconds(x) or _ours(x) for x in problems if x)
+def _apart(problems: Sequence[Problem]) -> float:
+    return sum(speed.vendor_microseconds(problem) or _ours(problem) for problem in problems)

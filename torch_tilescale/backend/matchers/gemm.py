@@ -59,7 +59,7 @@ def _why_slow(tensors: tuple[fx.Node, ...]) -> str | None:
     problem = plans.problem_of(*operands) if all(map(is_sized, operands)) else None
     if problem is None or speed.vendor_microseconds(problem) is None:
         return None
-    return "the result is small and K is long, where cuBLAS is faster since it divides K"
+    return "the result has too few tiles to fill the GPU, so cuBLAS is faster"
 
 
 def _obstacle(node: fx.Node, tensors: tuple[fx.Node, ...]) -> str | None:

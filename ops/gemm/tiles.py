@@ -1,0 +1,66 @@
+"""The tile sizes that are worth ranking for a problem."""
+
+from typing import NamedTuple
+
+from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.machine import H100, WGMMA_ROWS
+from torch_tilescale.ops.expression import text
+from torch_tilescale.ops.gemm.problem import FusedVariant, Problem
+
+
+class Tile(NamedTuple):
+    m: int
+    n: int
+    k: int = 64
+
+    @property
+    def name(self) -> str:
+        return "x".join(map(str, self))
+
+    @property
+    def turned(self) -> bool:
+        """With too few rows for the tensor cores, the kernel computes the product's transpose."""
+        return self.m < WGMMA_ROWS
+
+
+PLAIN = (Tile(128, 256), Tile(128, 192), Tile(128, 128), Tile(128, 64), Tile(64, 128), Tile(64, 64))
+# Two accumulators of 96 columns are the most that one warpgroup holds, as two teams need.
+_PAIRED = (Tile(128, 128), Tile(128, 96), Tile(128, 64), Tile(64, 128), Tile(64, 64))
+# TMA takes longer to fill a row with zeros than to load one, so a tile should have few to fill.
+SKINNY = Tile(16, 64, 128)
+_SKINNY_WEIGHTS = 1 << 20
+
+# What a block can spare for tiles: 192 registers in each of 256 threads, and the shared memory that
+# staging its stores leaves.
+_REGISTER_BYTES, _SHARED_BYTES = 192 << 10, 208 << 10
+_SHALLOWEST_RING = 3
+_LARGE_TILE = 128 * 128
+
+
+def is_skinny(problem: Problem) -> bool:
+    weights = (problem.n + sum(problem.more_n)) * problem.k
+    return problem.m <= SKINNY.m and weights >= _SKINNY_WEIGHTS
+
+
+def tiles_for(problem: Problem) -> tuple[Tile, ...]:
+    variant = problem.variant
+    if is_skinny(problem):
+        return (SKINNY,)
+    if not isinstance(variant, FusedVariant):
+        return PLAIN
+    offered = PLAIN if variant.products == 1 else _PAIRED
+    fitting = tuple(tile for tile in offered if _fits(variant, tile)) or offered[-1:]
+    # The estimates flatter small tiles, which lose to large ones once those fill the GPU.
+    large = tuple(tile for tile in fitting if tile.m * tile.n * variant.products >= _LARGE_TILE)
+    outputs = problem.batch * problem.m * problem.n * variant.products
+    return large if large and outputs >= 2 * H100.multiprocessors * _LARGE_TILE else fitting
+
+
+def _fits(variant: FusedVariant, tile: Tile) -> bool:
+    """Whether it leaves the epilogue room for its inputs and its results."""
+    results = sum(BYTES[term.dtype] for term in text.parse(variant.epilogue))
+    held = max(BYTES["float32"] * variant.products, results)
+    fetched = sum(BYTES[dtype] for spread, dtype in variant.inputs if spread == "tile")
+    ring = _SHALLOWEST_RING * (tile.m + variant.products * tile.n) * tile.k * BYTES[variant.dtype]
+    area = tile.m * tile.n
+    return area * held <= _REGISTER_BYTES and ring + area * fetched <= _SHARED_BYTES
