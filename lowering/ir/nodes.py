@@ -127,7 +127,7 @@ class Store(Stmt):
 class Copy(Stmt):
     """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use.
     With `atomic`, the elements are added to `dst`'s. The ranks in `mask` all get the tile that
-    the lowest of them names."""
+    the lowest of them names. Only the first `valid_rows` rows are stored, if it is given."""
 
     src: Region
     dst: Region
@@ -135,6 +135,7 @@ class Copy(Stmt):
     engine: Engine = "tma"
     atomic: bool = False
     mask: int | None = None
+    valid_rows: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -165,7 +165,9 @@ class _Lister:
             self._candidates.append(Candidate(", ".join(facts), schedule, resident, core))
             return
         uneven = any(node.is_loop and 0 in node.axes for node in self._outline.root.walk())
-        panel = _PANEL_TILES if len(reused) == 2 and not uneven else 0
+        # Neighbours mostly find the same entry in a table. That serves L2, but not a multicast.
+        cached = [axis for axis in axes if any(axis not in load.computed_axes for load in loads)]
+        panel = _PANEL_TILES if len(cached) == 2 and not uneven else 0
         in_order = replace(schedule.grid, panel=panel, paired=uneven and draft.specialized)
         grids = {"long and short tiles paired" if in_order.paired else "": in_order}
         if draft.specialized and draft.teams == 1:

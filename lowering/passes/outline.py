@@ -91,6 +91,7 @@ def trip_count(loop: For) -> Expr:
 class _Outliner:
     def __init__(self, program: Program) -> None:
         self._program, self._variation, self._bounds = program, Variation(program), Bounds(program)
+        self._computed = Variation(program, through_tensors=False)
 
     def nodes(self, body: Body) -> tuple[Node, ...]:
         return tuple(self._node(body[index:]) for index in range(len(body)))
@@ -118,6 +119,7 @@ class _Outliner:
             control=tuple(sorted(walk.loaded(own if isinstance(stmt, (For, While)) else guards))),
             guarded=bool(guards),
             axes=tuple(sorted(self._variation.of(own) - {THREAD})),
+            computed_axes=tuple(sorted(self._computed.of(own) - {THREAD})),
             demanded=any(map(_demands_pipeline, walk.walk([stmt]))),
             per_thread=self._is_per_thread(operation) or self._has_written_layout(operation),
             work=Work() if _is_edge_work(guards, rest) else _work(stmt, self._program),

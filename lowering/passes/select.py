@@ -163,6 +163,7 @@ def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
             if a.buffer not in skipped
         ]
 
+    setup, copy = _cut_short(site, copy)
     if src.space == "global" and copy.engine == "tma" and site.placed.barrier is not None:
         return _block(site, copy, tma.lower_tma_load(site, copy), by_tma(src.name))
     if src.space == "global" and copy.engine != "sync":
@@ -171,7 +172,8 @@ def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
     if is_staged(copy, site.layouts):
         staging = Access(staging_name(site.role.name), writes=True, by="apart")
         accesses = [a for a in accesses if a.buffer != dst.name or copy.engine != "tma"]
-        return _block(site, copy, matrix_stores.lower_to_global(site, copy), [*accesses, staging])
+        body = setup + matrix_stores.lower_to_global(site, copy)
+        return _block(site, copy, body, [*accesses, staging])
     if src.space == "shared" and dst.space == "global" and copy.engine == "tma":
         return _block(site, copy, tma.lower_tma_store(site, copy), by_tma(dst.name))
     if (
@@ -180,4 +182,16 @@ def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
         and vector_width(site.program, site.bounds, copy.dst) == 8
     ):
         return _block(site, copy, matrix_stores.lower_to_shared(site, copy), accesses)
-    return _block(site, copy, vectors.lower_vector_copy(site, copy), accesses)
+    return _block(site, copy, setup + vectors.lower_vector_copy(site, copy), accesses)
+
+
+def _cut_short(site: Site, copy: Copy) -> tuple[Body, Copy]:
+    """A store of some rows is one to a tensor that ends after them."""
+    if copy.valid_rows is None:
+        return (), copy
+    dst, shape = copy.dst, list(copy.dst.buffer.shape)
+    dim = next(dim for dim, extent in enumerate(dst.extents) if extent != 1)
+    rows = tirx.max(tirx.min(copy.valid_rows, dst.extents[dim]), 0)
+    end = Let(scalar.var("row_end"), Scalars(site).value(dst.origin[dim] + rows))
+    shape[dim] = tirx.min(shape[dim], end.var)
+    return (end,), replace(copy, dst=replace(dst, buffer=replace(dst.buffer, shape=tuple(shape))))

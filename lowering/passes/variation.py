@@ -13,10 +13,15 @@ THREAD = -1
 class Variation:
     """`of(exprs)` gives grid axes, and THREAD, for whatever the values may depend on.
 
-    With `in_cluster`, only differences between the blocks of one cluster count.
+    With `in_cluster`, only differences between the blocks of one cluster count. Without
+    `through_tensors`, a number that is looked up in a tensor counts as the same everywhere.
     """
 
-    def __init__(self, program: Program, in_cluster: bool = False) -> None:
+    def __init__(
+        self, program: Program, in_cluster: bool = False, through_tensors: bool = True
+    ) -> None:
+        tensors = {name for name, b in program.buffers.items() if b.space == "global"}
+        self._opaque = set() if through_tensors else tensors
         self._cluster_dims = dict(
             zip(program.block_axes, program.cluster_dims if in_cluster else (), strict=False)
         )
@@ -36,8 +41,13 @@ class Variation:
         exprs = list(exprs)
         if self._cluster_dims:
             exprs = [scalar.rewrite(e, scalar.tirx.FloorDiv, self._without_rank) for e in exprs]
+        if self._opaque:
+            exprs = [scalar.rewrite(e, scalar.Load, self._without_lookup) for e in exprs]
         names = {v.name for expr in exprs for v in scalar.variables(expr)} | walk.loaded(exprs)
         return {source for name in names for source in self._sources[name]}
+
+    def _without_lookup(self, load: Expr) -> Expr:
+        return scalar.const(0, scalar.dtype_of(load)) if load.source.name in self._opaque else load
 
     def _without_rank(self, quotient: Expr) -> Expr:
         """An index that is divided by its cluster's extent is the same all over the cluster."""

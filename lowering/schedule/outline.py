@@ -50,9 +50,10 @@ class Node:
 
     `overwrites` are the buffers whose earlier contents no longer matter. `control` is what its
     guards and a loop's limits read. `axes` are the grid's axes that its addresses, guards and
-    limits vary with. `part` is the constant region that a load writes, and `cluster_sizes` are
-    the numbers of blocks that can split it. A `demanded` load must go through a pipeline, and a
-    `per_thread` operation means something else with another thread count.
+    limits vary with, and `computed_axes` leaves out those that only index a table. `part` is the
+    constant region that a load writes, and `cluster_sizes` are the numbers of blocks that can split
+    it. A `demanded` load must go through a pipeline, and a `per_thread` operation means something
+    else with another thread count.
     """
 
     id: str
@@ -65,6 +66,7 @@ class Node:
     control: tuple[str, ...] = ()
     guarded: bool = False
     axes: tuple[int, ...] = ()
+    computed_axes: tuple[int, ...] = ()
     part: tuple[tuple[int, int], ...] | None = None
     demanded: bool = False
     per_thread: bool = False

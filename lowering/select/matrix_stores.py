@@ -11,6 +11,7 @@ from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, elected, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Copy, For, Let, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr
+from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.lowering.layout.shared import SharedLayout
 from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.resources import matrix_store_width
@@ -146,8 +147,31 @@ class _StagedStore:
             site.tensor_map(dst.buffer, box, self._layout.swizzle),
             *coordinates(site, dst, top, left),
         )
-        by_one_lane = when(elected(), [send, do("tma_store_commit")])
-        return do("fence_proxy_async"), do("sync_warp"), *by_one_lane
+        commit = do("tma_store_commit")
+        stores = when(elected(), [send, commit])
+        if self._copy.valid_rows is not None:
+            # TMA knows only the tensor's own end. An empty group keeps the slots' count in step.
+            whole = site.inside(dst.buffer, self._element(top + (_SIDE - 1), left))
+            stores = when(whole, stores, [*self._by_runs(top, left), *when(elected(), [commit])])
+        return do("fence_proxy_async"), do("sync_warp"), *stores
+
+    def _element(self, row: Expr, column: Expr) -> list[Expr]:
+        return [Scalars(self._site).value(i) for i in self._copy.dst.element([row, column])]
+
+    def _by_runs(self, top: Expr, left: Expr) -> Body:
+        """Each lane stores 16 bytes at a time, to a tensor whose rows suit TMA."""
+        site, tensor, run = self._site, self._copy.dst.buffer, ALIGNMENT // self._size
+        runs = self._columns // run
+
+        def store(step: Expr) -> Body:
+            position = step * WARP + site.role.thread % WARP
+            row, column = map(site.bounds.simplify, (position // runs, position % runs * run))
+            at = self._element(top + row, left + column)
+            target = site.flat(tensor).address(site.offset(tensor, at))
+            move = do(f"copy_vector<{ALIGNMENT}>", target, self._address(row, column))
+            return when(site.inside(tensor, at), [move])
+
+        return repeat(_SIDE * runs // WARP, store, "step", site.bounds)
 
     def _by_lanes(self, top: Expr, left: Expr) -> Body:
         """Where TMA cannot reach, neighbouring lanes store neighbouring elements of a row."""
@@ -156,7 +180,7 @@ class _StagedStore:
         lane, steps = site.role.thread % WARP, _SIDE * columns // WARP
 
         def element(row: Expr | int, column: Expr | int) -> list[Expr]:
-            return [Scalars(site).value(i) for i in dst.element([top + row, left + column])]
+            return self._element(top + row, left + column)
 
         def store(step: Expr, checked: bool) -> Body:
             position = step * WARP + lane

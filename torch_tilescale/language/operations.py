@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from torch_tilescale.language.buffers import Element, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
-from torch_tilescale.language.values import Scalar, to_expr
+from torch_tilescale.language.values import Scalar, to_expr, to_index
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import Assert, Copy, Engine, Fill, Gemm, Region, Store
 from torch_tilescale.lowering.schedule.model import WSSchedule
@@ -58,9 +58,13 @@ def copy(
     *,
     disable_tma: bool = False,
     prefer_instruction: Engine | None = None,
+    valid_rows: "Scalar | None" = None,
     annotations: Annotations = None,
 ) -> None:
-    """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing."""
+    """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing.
+
+    With `valid_rows`, only that many of a fragment's first rows are stored to a tensor.
+    """
     settings = settle(annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction)
     prefer: Any = settings["prefer_instruction"]
     if prefer is not None and prefer not in get_args(Engine):
@@ -68,7 +72,12 @@ def copy(
     if settings["disable_tma"] and prefer == "tma":
         raise mistake("This copy both disables TMA and prefers it.")
     at_most: Engine = "cp_async" if settings["disable_tma"] else "tma"
-    current().emit(Copy(*pair_of(src, dst), prefer=prefer, engine=at_most), settings)
+    source, target = pair_of(src, dst)
+    rows = None if valid_rows is None else to_index(valid_rows)
+    spaces = source.buffer.space, target.buffer.space
+    if rows is not None and (spaces != ("fragment", "global") or len(source.shape) != 2):
+        raise mistake("valid_rows is for a copy from a fragment with rows and columns to a tensor.")
+    current().emit(Copy(source, target, prefer, at_most, valid_rows=rows), settings)
 
 
 def fill(buffer: Operand, value: Scalar, *, annotations: Annotations = None) -> None:

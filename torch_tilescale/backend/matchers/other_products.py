@@ -18,8 +18,7 @@ _REASONS = {
     "aten._int_mm.default": "TileScale has no integer GEMM",
     "aten._scaled_mm.default": "TileScale has no fp8 GEMM",
     "aten._scaled_mm_v2.default": "TileScale has no fp8 GEMM",
-    "aten._grouped_mm.default": "TileScale has no grouped GEMM",
-    "aten._scaled_grouped_mm.default": "TileScale has no grouped GEMM",
+    "aten._scaled_grouped_mm.default": "TileScale has no grouped GEMM in fp8",
     "aten._native_multi_head_attention.default": _HIDDEN,
     "aten._transformer_encoder_layer_fwd.default": _HIDDEN,
 }

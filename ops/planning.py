@@ -1,0 +1,109 @@
+"""What the products of other types share: plans by layout, and a few kernels for all sizes."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
+from torch_tilescale.ops.gemm import plans
+from torch_tilescale.ops.gemm.arrangement import Padding, readable, transposed
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import Launch
+from torch_tilescale.runtime.family import Family, Member
+
+# A count of tokens changes from call to call. These few kernels serve all its values.
+_KERNELS = 4
+_TOKEN_COUNTS = tuple(2**power for power in range(5, 16))
+
+
+def planned(make_plan: Callable[..., Callable[..., Tensor]]) -> Callable[..., Tensor]:
+    """Runs an op by the function that `make_plan` gave for the first such arguments."""
+
+    def run(*args: Any) -> Tensor:
+        try:
+            key = (make_plan, *[_facts(x) if isinstance(x, Tensor) else x for x in args])
+        except RuntimeError:  # A sparse tensor has no address. Say which argument it is.
+            make_plan(*args)
+            raise
+        plan = plans.recall(key)
+        if plan is None:
+            plans.remember(key, plan := make_plan(*args))
+        result: Tensor = plan(*args)
+        return result
+
+    return run
+
+
+def _facts(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT
+
+
+def check_places(op: str, **tensors: Tensor | None) -> None:
+    """All are dense, and on one device that the kernels can use."""
+    (first, like), *_ = present = [(name, x) for name, x in tensors.items() if x is not None]
+    if like.device.type not in ("cuda", "cpu", "meta"):
+        raise ArgumentError(f"{op}: {first} is on {like.device}; it must be on cuda or cpu.")
+    for name, x in present:
+        if x.layout is not torch.strided:
+            raise ArgumentError(f"{op}: {name} has layout {x.layout}; it must be a dense tensor.")
+        if x.device != like.device:
+            raise ArgumentError(
+                f"{op}: {name} is on {x.device}; it must be on {like.device}, as {first} is."
+            )
+
+
+def why_refused(check: Callable[..., object], *args: object) -> str | None:
+    try:
+        check(*args)
+    except ArgumentError as error:
+        return str(error).partition(": ")[2]
+    return None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a kernel has it. `flipped` says that its last two dimensions have changed
+    places, and `padding` gives the copy that is needed, if TMA cannot read the tensor itself."""
+
+    layout: Layout
+    flipped: bool = False
+    padding: Padding | None = None
+
+    @classmethod
+    def of(cls, matrices: Layout, flipped: bool | None = None) -> "Operand":
+        layout, flipped, padding = readable(matrices, flipped)
+        return cls(transposed(layout) if flipped else layout, flipped, padding)
+
+    def maker(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """From the caller's tensor to one that starts at the kernel's address."""
+        return plans.padder(self.padding, like) or (lambda tensor: tensor)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A family's kernel at some sizes. The size that `tokens` names varies from call to call."""
+
+    family: Family
+    sizes: Mapping[str, int]
+    tokens: str
+
+    @functools.cached_property
+    def member(self) -> Member:
+        others = tuple((name, size) for name, size in self.sizes.items() if name != self.tokens)
+        return self.family.rank(self.sizes, among=_menu(self.family, self.tokens, others))[0]
+
+    def describe(self) -> KernelSpec:
+        return self.family.describe(self.member, self.sizes)
+
+    def prepare(self, device: torch.device, **layouts: Layout) -> Launch:
+        return self.family.executable_of(self.member).prepare(device, layouts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _menu(family: Family, tokens: str, others: tuple[tuple[str, int], ...]) -> list[Member]:
+    return family.shortlist([{**dict(others), tokens: n} for n in _TOKEN_COUNTS], _KERNELS)
