@@ -30,9 +30,12 @@ def _rows(x: Tensor, dim: int, dtype: torch.dtype, scale: float = 1.0) -> Iterat
         yield f"dim is {dim}, and input has {x.ndim} dimensions"
     if not 2.0**-100 < scale < 2.0**100:
         yield f"the scale is {scale}; it must be positive, and well within float32's range"
-    count = math.prod(size for d, size in enumerate(x.shape) if d != dim % x.ndim)
-    if is_certain(count > _LONGEST) or is_certain(x.shape[dim] > _LONGEST):
-        yield f"input has {count} rows of {x.shape[dim]}; neither may exceed {_LONGEST}"
+    sizes = list(x.shape)
+    width = sizes.pop(dim)
+    count = math.prod(sizes)
+    too_long = (count > _LONGEST) | (width > _LONGEST)
+    if too_long is not False and is_certain(too_long):
+        yield f"input has {count} rows of {width}; neither may exceed {_LONGEST}"
 
 
 def beside(x: Tensor, name: str, other: Tensor | None, shape: Sequence[int]) -> Iterator[str]:

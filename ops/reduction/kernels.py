@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_tilescale._torch_private import example_size
 from torch_tilescale.lowering.dtypes import BYTES
-from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam
 from torch_tilescale.lowering.schedule.model import WSGrid
 from torch_tilescale.ops.reduction.jobs import Job, arrange
 from torch_tilescale.ops.reduction.variant import Variant
@@ -57,9 +57,12 @@ _kernel = functools.cache(_Kernel)
 
 
 class _Plan(NamedTuple):
+    """A launch for one set of layouts and numbers. `words` lacks the tensors' addresses, which go
+    at `places`."""
+
     launch: Launch
-    params: tuple[TensorParam | ScalarParam, ...]
-    offset: dict[str, float]
+    words: tuple[int, ...]
+    places: tuple[int, ...]
 
 
 _plans: dict[tuple[object, ...], _Plan | None] = {}
@@ -67,23 +70,21 @@ _plans: dict[tuple[object, ...], _Plan | None] = {}
 
 def run(job: Job) -> None:
     tensors = job.tensors
-    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-    facts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors.values()]
-    key = (*job[:3], *tensors, *facts, *(address % ALIGNMENT for address in addresses.values()))
-    plan = _plans.get(key)
+    addresses, facts = [], [*job[:3], *tensors, *job.numbers.values()]
+    for tensor in tensors.values():
+        addresses.append(address := tensor.data_ptr())
+        facts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        facts.append(address % ALIGNMENT if address else None)
+    plan = _plans.get(key := tuple(facts))
     if plan is None:
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
         plan = _plans[key] = _plan(job, tensors)
     if plan is None:
         return run(_with_contiguous_inputs(job))
-    numbers = {**job.numbers, **plan.offset}
-    words = (
-        to_bits(param.name, numbers[param.name], param.dtype)
-        if isinstance(param, ScalarParam)
-        else addresses.get(param.name, 0)
-        for param in plan.params
-    )
+    words = list(plan.words)
+    for place, address in zip(plan.places, addresses, strict=True):
+        words[place] = address
     return plan.launch(tuple(words))
 
 
@@ -102,7 +103,12 @@ def _plan(job: Job, tensors: Mapping[str, Tensor]) -> _Plan | None:
     params = executable.spec.params
     launch = executable.prepare(device, {p.name: layouts.get(p.name, _ABSENT) for p in params})
     main = layouts[next(iter(job.matrices))]
-    return _Plan(launch, params, {"offset": main.misalignment // BYTES[main.dtype]})
+    numbers = {**job.numbers, "offset": main.misalignment // BYTES[main.dtype]}
+    words = (
+        to_bits(p.name, numbers[p.name], p.dtype) if isinstance(p, ScalarParam) else 0
+        for p in params
+    )
+    return _Plan(launch, tuple(words), tuple(map([p.name for p in params].index, tensors)))
 
 
 def _with_contiguous_inputs(job: Job) -> Job:

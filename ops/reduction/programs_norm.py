@@ -97,13 +97,14 @@ def forward_program(variant: Variant, centered: bool) -> Program:
                     _load_sum(block, inputs, left, values, False)
                 if s.has("weight"):
                     T.copy(weight[left], gains)
-                if s.has("bias"):
-                    T.copy(bias[left], offsets)
                 for i, j in T.Parallel(*block.shape):
                     value = values[i, j] - mean[i] if streams else values[i, j]
                     value = (value - drift[i] if corrected else value) * spread[i]
-                    value = value * gains[j] if s.has("weight") else value
-                    values[i, j] = value + offsets[j] if s.has("bias") else value
+                    values[i, j] = value * gains[j] if s.has("weight") else value
+                if s.has("bias"):
+                    T.copy(bias[left], offsets)
+                    for i, j in T.Parallel(*block.shape):
+                        values[i, j] += offsets[j]
                 block.store(values, out, left)
 
     return norm

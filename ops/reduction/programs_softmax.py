@@ -12,7 +12,8 @@ class _Source:
     """Where a block's tiles come from: the tensor, or the shared memory that they are parked in."""
 
     def __init__(self, block: Block, x: Any) -> None:
-        self._block, self._x, self._parked = block, x, None
+        self._block, self._x = block, x
+        self._parked: Any = None
         if block.sizes.tiling.parked:
             self._park()
 

@@ -15,7 +15,11 @@ _RUNS_IN_LINE = 8
 _USUAL_RUNS = 4
 # Each row that a thread works on has its own statistics, and its own shuffles.
 _MOST_ROWS_A_THREAD = 4
-_WORKING_REGISTERS = 32
+# Beside the tiles: for any thread, for each further row, and for loading element by element.
+_WORKING_REGISTERS, _ROW_REGISTERS, _PREDICATE_REGISTERS = 32, 6, 16
+# Clusters to park a row in, each with the blocks that must then fit on a multiprocessor.
+_PARKINGS = ((PORTABLE_CLUSTER, 4), (LARGEST_CLUSTER, 3))
+_PARKED_REGISTERS = 40
 # What shared memory a block takes beyond its parked tiles.
 _BLOCK_OVERHEAD_BYTES = 2048
 # A block's share of a weight's gradient is written and read again, so it must stand for many rows,
@@ -87,7 +91,6 @@ class _Appetite:
     block: int = 8192  # The most elements of a row that one block usually takes.
     most_blocks: int = PORTABLE_CLUSTER
     steps: int = 1  # How many tiles of a row a block takes before another block joins it.
-    uneven: bool = True
 
 
 _APPETITES = {
@@ -98,10 +101,8 @@ _APPETITES = {
     "loss.backward": _Appetite(32, 32, floats=1, block=4096, most_blocks=1),
     "norm.forward": _Appetite(32, 64, floats=0.5, copies=1, most_blocks=LARGEST_CLUSTER),
     "norm_backward.row_sums": _Appetite(16, 16, floats=2, copies=3, block=4096, steps=8),
-    "norm_backward.gradients": _Appetite(24, 24, floats=4.5, copies=2, block=4096, uneven=False),
+    "norm_backward.gradients": _Appetite(24, 24, floats=4.5, copies=2, block=4096),
 }
-_PARK_FROM = 65536
-_LONGEST_IN_ONE_PASS = PORTABLE_CLUSTER * _APPETITES["norm_backward.gradients"].block
 
 
 def choose(program: str, access: Access, width: int, heavy: bool = False) -> Tiling:
@@ -112,12 +113,16 @@ def choose(program: str, access: Access, width: int, heavy: bool = False) -> Til
         lanes = min(_power_of_two(ceildiv(1 << 17, max(width, 1))), WARP)
         return Tiling(256, 256 // lanes, lanes, parts=8, vector=1, across=True, resident=4)
     appetite = _APPETITES[program]
-    may_park = program == "softmax.forward" and access.aligned and width > _PARK_FROM
+    is_long = width > PORTABLE_CLUSTER * appetite.block
+    may_park = program == "softmax.forward" and access.aligned and is_long
     if may_park and (parked := _parked(access, width)):
         return parked
     tiling = _spread(appetite, access, width)
-    if program == "norm_backward.gradients" and width > _LONGEST_IN_ONE_PASS:
-        tiling = replace(_spread(appetite, access, appetite.block), streams=True)
+    if program == "norm_backward.gradients":
+        # Its clusters must all be resident at once, which is predictable only for these sizes.
+        tiling = replace(tiling, cluster=_power_of_two(tiling.cluster))
+        if is_long:
+            tiling = replace(_spread(appetite, access, appetite.block), streams=True)
     if program == "softmax.backward" and tiling.lanes <= WARP:
         heavy = True  # With no barrier between its two uses, ptxas keeps a tile widened.
     return replace(tiling, resident=_residents(appetite, access, tiling, heavy))
@@ -127,8 +132,11 @@ def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     vector, across = access.vector, access.across
     runs = max(ceildiv(width + (vector - 1) * access.shifted, vector), 2)
     usual, most = appetite.usual // vector, appetite.most // vector
-    usual = min(usual, _USUAL_RUNS) if vector > 1 else usual
-    if vector == 1 and appetite.copies > 1:  # Each load has an address, and fills a register.
+    if appetite.copies and (vector == 1 or access.element_bytes == 4):  # Its copies are not packed.
+        most = usual
+    if vector > 1:
+        usual = min(usual, _USUAL_RUNS)
+    elif appetite.copies > 1:  # Each load also has an address of its own.
         usual //= 2
 
     lanes = _power_of_two(ceildiv(runs, usual))
@@ -139,12 +147,14 @@ def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     if access.shifted:  # Each row has a shift of its own, and so a block of its own.
         lanes = max(lanes, _LEAST_THREADS)
 
-    tiles = ceildiv(runs, lanes * appetite.steps)
+    # A shifted row's first and last tiles are slow, and the rest of a cluster would wait for them.
+    steps = appetite.steps * (2 if access.shifted and appetite.steps > 1 else 1)
+    tiles = ceildiv(runs, lanes * steps)
     cluster = max(min(ceildiv(tiles, usual), PORTABLE_CLUSTER), ceildiv(tiles, most))
     cluster = min(_power_of_two(cluster), appetite.most_blocks)
     streams = runs > cluster * lanes * most
     parts = usual if streams else _size_class(ceildiv(runs, lanes * cluster))
-    if appetite.uneven and not streams:
+    if not streams:
         cluster = ceildiv(runs, lanes * parts)
 
     threads = max(lanes * across, _LEAST_THREADS)
@@ -157,6 +167,8 @@ def _residents(appetite: _Appetite, access: Access, tiling: Tiling, heavy: bool)
     held = tiling.rows * tiling.columns // tiling.threads
     words = access.element_bytes / 4 if tiling.vector > 1 else 1
     registers = held * (appetite.floats + (appetite.copies + heavy) * words) + _WORKING_REGISTERS
+    registers += _ROW_REGISTERS * (tiling.rows * tiling.lanes // tiling.threads - 1)
+    registers += _PREDICATE_REGISTERS * (tiling.vector == 1)
     threads = min(int(H100.registers / registers), H100.resident_warps * WARP)
     return max(threads // tiling.threads, 1)
 
@@ -166,17 +178,14 @@ def _parked(access: Access, width: int) -> Tiling | None:
     blocks then fit on a multiprocessor, and some always have loads in flight."""
     tiling = Tiling(_MOST_THREADS, 1, _MOST_THREADS, 2, access.vector, streams=True)
     tiles, tile_bytes = ceildiv(width, tiling.columns), tiling.columns * access.element_bytes
-    most = H100.registers // (tiling.threads * (_WORKING_REGISTERS + 8))
-    for cluster, least in _PARK:
+    most = H100.registers // (tiling.threads * _PARKED_REGISTERS)
+    for cluster, least in _PARKINGS:
         parked = ceildiv(tiles, cluster)
         resident = H100.shared_bytes // (parked * tile_bytes + _BLOCK_OVERHEAD_BYTES)
         if resident >= least:
-            cluster = ceildiv(tiles, parked) if _APPETITES["softmax.forward"].uneven else cluster
-            return replace(tiling, cluster=cluster, resident=min(resident, most), parked=parked)
+            resident = min(resident, most)
+            return replace(tiling, cluster=ceildiv(tiles, parked), resident=resident, parked=parked)
     return None
-
-
-_PARK = ((PORTABLE_CLUSTER, 4), (LARGEST_CLUSTER, 3))
 
 
 class NormBackward(NamedTuple):

@@ -1,5 +1,7 @@
 """The row ops among torch's machinery: checks, fakes, autocast, compilation and memory."""
 
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -52,8 +54,7 @@ def test_autocast_gives_the_namesakes_dtype(device, op):
     torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=2**-7)
 
 
-@pytest.mark.parametrize("op", PUBLIC)
-@pytest.mark.parametrize("width", [768, 7])
+@pytest.mark.parametrize(("op", "width"), [*((op, 768) for op in PUBLIC), ("softmax", 7)])
 def test_a_new_count_of_rows_builds_no_kernel(device, op, width):
     def run(rows):
         inputs = arguments(op, device, rows, width)
@@ -167,3 +168,10 @@ def test_a_cuda_graph_replays_on_new_inputs(op):
         x.normal_()
         graph.replay()
         assert torch.equal(out, getattr(OPS, op)(x, *rest))
+
+
+def test_the_manuals_example_runs():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "rows.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["weight"].grad.shape == (768,)

@@ -1,5 +1,6 @@
 """The row ops' values and gradients, against float64 and against eager."""
 
+import itertools
 import math
 
 import pytest
@@ -20,6 +21,14 @@ FUNCTIONS = {
     "cross_entropy": lambda ops, x, w, b, t: ops.cross_entropy(x, t, reduction="none"),
 }
 every_op = pytest.mark.parametrize("op", FUNCTIONS)
+
+
+def crossed(names, *values, every):
+    """Each combination on the GPU. The emulator builds slowly, and takes one in `every`."""
+    cases = list(itertools.product(*values))
+    emulated = [pytest.param("cpu", *case) for case in cases[::every]]
+    native = [pytest.param("cuda", *case, marks=gpu) for case in cases]
+    return pytest.mark.parametrize(f"device, {names}", emulated + native)
 
 
 def operands(x):
@@ -58,13 +67,18 @@ def check(function, *inputs):
     assert_as_good_as_eager(lambda *a: function(OPS, *a), lambda *a: function(F, *a), *inputs)
 
 
-@every_op
-@pytest.mark.parametrize(
-    ("rows", "width", "dtype"),
-    [(37, 7, FP16), (19, 768, BF16), (5, 4099, FP32), (3, 20480, BF16), (2, 270001, BF16)],
-    ids=["few lanes", "a warp", "odd", "a cluster", "streamed"],
-)
-def test_each_way_of_holding_a_row(device, op, rows, width, dtype):
+HOLDERS = {
+    "few lanes": (37, 7, FP16),
+    "a warp": (19, 768, BF16),
+    "odd": (5, 4099, FP32),
+    "a cluster": (3, 20480, BF16),
+    "streamed": (2, 270001, BF16),
+}
+
+
+@crossed("holder, op", HOLDERS, FUNCTIONS, every=2)
+def test_each_way_of_holding_a_row(device, holder, op):
+    rows, width, dtype = HOLDERS[holder]
     check(FUNCTIONS[op], *operands(3 * torch.randn(rows, width, device=device).to(dtype)))
 
 
@@ -75,7 +89,7 @@ def test_each_way_of_holding_a_row(device, op, rows, width, dtype):
     [
         *((n, BF16) for n in (2, 128, 1001, 4096, 5120, 8192, 50257, 131072, 151936, 1_000_000)),
         *((n, FP16) for n in (2048, 32001)),
-        *((n, FP32) for n in (96, 4096, 65536, 999_999)),
+        *((n, FP32) for n in (96, 4096, 65536, 131072, 999_999)),
     ],
 )
 def test_rows_enough_to_fill_the_gpu(op, width, dtype):
@@ -83,7 +97,7 @@ def test_rows_enough_to_fill_the_gpu(op, width, dtype):
     check(FUNCTIONS[op], *operands(3 * torch.randn(rows, width, device="cuda").to(dtype)))
 
 
-@every_op
+@crossed("op", FUNCTIONS, every=3)
 def test_rows_of_one_element(device, op):
     inputs = operands(torch.randn(5, 1, device=device))
     ours, grads = results(lambda *a: FUNCTIONS[op](OPS, *a), inputs)
@@ -99,15 +113,14 @@ def test_rows_of_infinities_and_nans(device, op):
     check(FUNCTIONS[op], x, *rest, target)
 
 
-@pytest.mark.parametrize("op", ["softmax", "log_softmax", "cross_entropy"])
-@pytest.mark.parametrize("width", [20480, 270001])
+@crossed("op, width", ["softmax", "log_softmax", "cross_entropy"], [70000, 20480, 270001], every=2)
 def test_blocks_that_hold_only_masked_logits(device, op, width):
     x, *rest, _ = operands(torch.randn(3, width, device=device).to(BF16))
     x[0], x[1, :-9], x[2, 9:] = -math.inf, -math.inf, torch.finfo(BF16).min
     check(FUNCTIONS[op], x, *rest, torch.tensor([0, width - 1, 0], device=device))
 
 
-@pytest.mark.parametrize("op", ["softmax", "log_softmax", "cross_entropy"])
+@crossed("op", ["softmax", "log_softmax", "cross_entropy"], every=2)
 def test_logits_far_from_zero(device, op):
     x = torch.randn(5, 4099, device=device) + torch.tensor([[1e4], [-1e4], [1e7], [3e38], [0]], device=device)  # fmt: skip
     check(FUNCTIONS[op], *operands(x))
@@ -120,8 +133,7 @@ def test_a_large_mean_with_a_small_variance(device, rows):
     torch.testing.assert_close(OPS.layer_norm(x, [32768]), exact.float(), rtol=1e-5, atol=1e-5)
 
 
-@every_op
-@pytest.mark.parametrize("shape", [(0, 768), (3, 0)])
+@crossed("shape, op", [(0, 768), (3, 0)], FUNCTIONS, every=2)
 def test_empty_tensors(device, op, shape):
     x = torch.empty(shape, device=device, dtype=BF16)
     ones = torch.ones(shape[1], device=device, dtype=BF16)
@@ -138,8 +150,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("op", ["softmax", "rms_norm"])
-@pytest.mark.parametrize("view", VIEWS)
+@crossed("view, op", VIEWS, ["softmax", "rms_norm", "log_softmax"], every=4)
 def test_any_strides(device, op, view):
     check(FUNCTIONS[op], *operands(VIEWS[view](torch.randn(2, 6, 4104, device=device).to(BF16))))
 
@@ -176,8 +187,9 @@ def test_a_gradient_that_is_expanded_from_a_sum(device):
         check(lambda ops, *a, op=op: FUNCTIONS[op](ops, *a).sum() * 0.5, *inputs)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize(("weighted", "smoothing"), [(False, 0.0), (True, 0.0), (False, 0.1), (True, 0.2)])  # fmt: skip
+@crossed(
+    "reduction, weighted, smoothing", ["mean", "sum", "none"], [True, False], [0.1, 0.0], every=3
+)
 def test_cross_entropy_options(device, reduction, weighted, smoothing):
     x, weight, _, target = operands(torch.randn(21, 50, device=device))
     target[::4] = 7
@@ -253,8 +265,7 @@ def test_scaled_logits_that_are_widened_on_the_way(device):
     assert_as_good_as_eager(ours, theirs, x, target)
 
 
-@pytest.mark.parametrize("kind", ["sum", "mean", "amax", "logsumexp"])
-@pytest.mark.parametrize("width", [40, 70001])
+@crossed("kind, width", ["sum", "mean", "amax", "logsumexp"], [70001, 40, 4096], every=2)
 def test_plain_reductions(device, kind, width):
     x = torch.randn(6, width, device=device) - 9
     x[0, 7], x[1], x[2, -1], x[3, :2] = math.nan, -math.inf, math.inf, 5

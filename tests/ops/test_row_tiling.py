@@ -63,6 +63,14 @@ def test_three_strides_do_not_fold():
     assert fold({"x": layout_of(torch.empty(3, 4, 5, 8)[:, :-1, :-1])}, {}, 3) is None
 
 
+@pytest.mark.parametrize("width", [131072, 262143])
+def test_the_fullest_float32_tiles_fit_the_registers(width):
+    x, jobs = torch.empty(2, width, device="meta"), []
+    calls.softmax_backward(jobs.append, x, x, -1, 1.0, False, x.dtype)
+    calls.norm(jobs.append, x, x, x[0], x[0], 1e-5, True, x.dtype)
+    assert [kernels.describe(job).threads for job in jobs] == [256, 256]
+
+
 @pytest.mark.parametrize(
     ("op", "width"),
     [("softmax", 8192), ("softmax", 131072), ("cross_entropy", 50257), ("norm_backward", 768)],
