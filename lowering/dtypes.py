@@ -10,12 +10,17 @@ BYTES = {
     "uint32": 4,
     "int64": 8,
     "uint64": 8,
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
     "float64": 8,
 }
 HALF_FLOATS = ("float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+# These are storage only: they convert to and from float32, and to nothing else.
+NARROW_FLOATS = (*HALF_FLOATS, *FP8)
 
 
 def working_dtype(dtype: str) -> str:

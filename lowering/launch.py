@@ -57,11 +57,13 @@ class ScalarArg:
 @record
 @dataclass(frozen=True)
 class TensorMapArg:
-    """A CUtensorMap over the whole tensor, by value. `box` is in torch's order, innermost last."""
+    """A CUtensorMap over the whole tensor, by value. `box` is in torch's order, innermost last.
+    With `to_tf32`, loads round float32 to TF32."""
 
     tensor: str
     box: tuple[int, ...]
     swizzle_bytes: int
+    to_tf32: bool = False
 
 
 @record

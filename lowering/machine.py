@@ -6,7 +6,7 @@ WARP = 32
 WARPGROUP = 128
 WARPGROUP_WARPS = WARPGROUP // WARP
 WGMMA_ROWS = 64
-WGMMA_DEPTH = 16
+WGMMA_DEPTH_BYTES = 32
 WGMMA_MAX_COLUMNS = 256
 TMA_MAX_BOX = 256
 TMA_MAX_RANK = 5
@@ -30,7 +30,7 @@ class Machine:
     resident_warps: int = 64
     resident_blocks: int = 32
 
-    tensor_flops: float = 4096.0
+    tensor_flops: float = 4096.0  # In 16 bits. Twice that in fp8, and half in TF32.
     shared_bandwidth: float = 128.0
     lanes: float = 128.0
 

@@ -79,6 +79,11 @@ class Operand:
         layout, flipped, padding = readable(matrices, flipped)
         return cls(transposed(layout) if flipped else layout, flipped, padding)
 
+    @classmethod
+    def of_row(cls, row: Layout) -> "Operand":
+        """A vector, as a matrix of one row."""
+        return cls.of(row._replace(shape=(1, *row.shape), strides=(0, *row.strides)), flipped=False)
+
     def maker(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """From the caller's tensor to one that starts at the kernel's address."""
         return plans.padder(self.padding, like) or (lambda tensor: tensor)

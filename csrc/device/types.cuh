@@ -32,6 +32,28 @@ struct half {
   }
 };
 
+// So are the 8-bit ones. What is too large for them, even infinity, becomes their largest number.
+#define TS_FP8(kind)                                                                           \
+  struct __nv_fp8_##kind {                                                                     \
+    uchar bits;                                                                                \
+    __nv_fp8_##kind() = default;                                                               \
+    TS_DEVICE explicit __nv_fp8_##kind(float x) {                                              \
+      ushort pair;                                                                             \
+      asm("cvt.rn.satfinite." #kind "x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));               \
+      bits = uchar(pair);                                                                      \
+    }                                                                                          \
+    TS_DEVICE explicit operator float() const {                                                \
+      uint pair;                                                                               \
+      asm("cvt.rn.f16x2." #kind "x2 %0, %1;" : "=r"(pair) : "h"(ushort(bits)));                \
+      half low;                                                                                \
+      low.bits = ushort(pair);                                                                 \
+      return float(low);                                                                       \
+    }                                                                                          \
+  }
+TS_FP8(e4m3);
+TS_FP8(e5m2);
+#undef TS_FP8
+
 namespace ts {
 
 // Within 2 units in the last place. Subnormal results become 0.

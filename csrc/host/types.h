@@ -30,6 +30,20 @@ struct half {
   explicit operator float() const { return ts::host::widen_float16(bits); }
 };
 
+struct __nv_fp8_e4m3 {
+  uchar bits;
+  __nv_fp8_e4m3() = default;
+  explicit __nv_fp8_e4m3(float x) : bits(ts::host::round_to_e4m3(x)) {}
+  explicit operator float() const { return ts::host::widen_e4m3(bits); }
+};
+
+struct __nv_fp8_e5m2 {
+  uchar bits;
+  __nv_fp8_e5m2() = default;
+  explicit __nv_fp8_e5m2(float x) : bits(ts::host::round_to_e5m2(x)) {}
+  explicit operator float() const { return ts::host::widen_e5m2(bits); }
+};
+
 namespace ts {
 
 template <typename T> uint pack(float low, float high) { return uint(T(low).bits) | uint(T(high).bits) << 16; }

@@ -1,4 +1,4 @@
-// Twins of device/wgmma.cuh, and of the m64nNk16 instructions that a kernel's wrappers hold.
+// Twins of device/wgmma.cuh, and of the m64nN instructions that a kernel's wrappers hold.
 #pragma once
 
 #include "formats.h"
@@ -8,8 +8,8 @@ namespace ts {
 namespace host {
 
 // `a` is null when A is in shared memory.
-TS_EXPORT void wgmma(float* d, const uint* a, int n, Format format, bool a_transposed, bool b_transposed,
-                     uint64_t a_descriptor, uint64_t b_descriptor, bool accumulates);
+TS_EXPORT void wgmma(float* d, const uint* a, int n, Format a_format, Format b_format, bool a_transposed,
+                     bool b_transposed, uint64_t a_descriptor, uint64_t b_descriptor, bool accumulates);
 TS_EXPORT void wgmma_wait(int pending);
 
 }  // namespace host
@@ -26,12 +26,19 @@ template <int Count> void pin(uint* registers) { asm volatile("" ::"r"(registers
 template <int N, typename T, int TransA, int TransB>
 void wgmma_ss(float* d, uint64_t a_descriptor, uint64_t b_descriptor, int accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8, up to 256");
-  host::wgmma(d, nullptr, N, T::format, TransA, TransB, a_descriptor, b_descriptor, accumulate);
+  host::wgmma(d, nullptr, N, T::format, T::format, TransA, TransB, a_descriptor, b_descriptor, accumulate);
 }
 
 template <int N, typename T, int TransB> void wgmma_rs(float* d, const uint* a, uint64_t b_descriptor, int accumulate) {
   static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8, up to 256");
-  host::wgmma(d, a, N, T::format, false, TransB, 0, b_descriptor, accumulate);
+  host::wgmma(d, a, N, T::format, T::format, false, TransB, 0, b_descriptor, accumulate);
+}
+
+// The form that fp8 and TF32 have.
+template <int N, host::Format A, host::Format B>
+void wgmma_k_major(float* d, uint64_t a_descriptor, uint64_t b_descriptor, int accumulate) {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256, "wgmma's N is a multiple of 8, up to 256");
+  host::wgmma(d, nullptr, N, A, B, false, false, a_descriptor, b_descriptor, accumulate);
 }
 
 }  // namespace ts

@@ -14,7 +14,7 @@ using virtual void volatile while xor xor_eq
 half nv_bfloat16 uchar uint ushort int64_t uint64_t CUtensorMap ts min max abs NULL NAN INFINITY
 expf exp2f logf log2f sqrtf rsqrtf tanhf erff fabsf linux unix assert errno
 char8_t char16_t char32_t wchar_t co_await co_return co_yield typeof offsetof
-inf nan None True False threadIdx blockIdx blockDim gridDim warpSize
+__nv_fp8_e4m3 __nv_fp8_e5m2 inf nan None True False threadIdx blockIdx blockDim gridDim warpSize
 """
 _RESERVED = frozenset(_RESERVED_WORDS.split())
 

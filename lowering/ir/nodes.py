@@ -13,7 +13,7 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.launch import SharedBlock, TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.shared import SharedLayout
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.machine import H100, WGMMA_DEPTH_BYTES
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.outline import Space
 from torch_tilescale.lowering.schedule.plan import Plan
@@ -127,7 +127,8 @@ class Store(Stmt):
 class Copy(Stmt):
     """`prefer` is the user's demand; `engine` is the best that the copy is allowed to use.
     With `atomic`, the elements are added to `dst`'s. The ranks in `mask` all get the tile that
-    the lowest of them names. Only the first `valid_rows` rows are stored, if it is given."""
+    the lowest of them names. Only the first `valid_rows` rows are stored, if it is given.
+    With `to_tf32`, TMA rounds what it loads."""
 
     src: Region
     dst: Region
@@ -136,6 +137,7 @@ class Copy(Stmt):
     atomic: bool = False
     mask: int | None = None
     valid_rows: Expr | None = None
+    to_tf32: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -252,6 +254,11 @@ class Gemm(Stmt):
     transpose_b: bool
     clear: Expr
     split: Literal["m", "n"] | None = None
+
+    @property
+    def depth(self) -> int:
+        """How much of K one instruction takes."""
+        return WGMMA_DEPTH_BYTES // self.a.buffer.element_bytes
 
     @property
     def mnk(self) -> tuple[int, int, int]:

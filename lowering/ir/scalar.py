@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from torch_tilescale.lowering.dtypes import HALF_FLOATS, is_float
+from torch_tilescale.lowering.dtypes import NARROW_FLOATS, is_float
 from torch_tilescale.lowering.sizes import Size
 
 _excepthook = sys.excepthook
@@ -37,7 +37,7 @@ def dtype_of(expr: Expr) -> str:
 
 
 def const(value: float, dtype: str = "int32") -> Expr:
-    if dtype in HALF_FLOATS:
+    if dtype in NARROW_FLOATS:
         return tirx.Cast(dtype, tirx.FloatImm("float32", float(value)))
     if is_float(dtype):
         return tirx.FloatImm(dtype, float(value))
@@ -61,8 +61,8 @@ def cast(expr: Expr, dtype: str) -> Expr:
     source = dtype_of(expr)
     if source == dtype:
         return expr
-    if "float32" not in (source, dtype) and (source in HALF_FLOATS or dtype in HALF_FLOATS):
-        expr = tirx.Cast("float32", expr)  # The 16-bit types convert to and from float only.
+    if "float32" not in (source, dtype) and (source in NARROW_FLOATS or dtype in NARROW_FLOATS):
+        expr = tirx.Cast("float32", expr)
     elif isinstance(expr, tirx.IntImm) and dtype in ("int64", "float32"):
         return const(expr.value, dtype)
     return tirx.Cast(dtype, expr)

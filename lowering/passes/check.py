@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torch_tilescale.lowering.dtypes import HALF_FLOATS
+from torch_tilescale.lowering.dtypes import FP8, HALF_FLOATS
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
@@ -33,7 +33,7 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
-from torch_tilescale.lowering.machine import BLACKWELL, WGMMA_DEPTH, WGMMA_ROWS
+from torch_tilescale.lowering.machine import BLACKWELL, WGMMA_ROWS
 
 TILE_OPERATIONS = (
     *(Copy, Fill, Gemm, Scan, Reduce, Parallel),
@@ -219,10 +219,16 @@ def _check_gemm(gemm: Gemm) -> None:
                 f"T.gemm reads shared tiles and fragments, and {buffer.name} is {buffer.space}.",
                 "Copy it to a tile from T.alloc_shared first.",
             )
-    if a.buffer.dtype != b.buffer.dtype or a.buffer.dtype not in HALF_FLOATS:
+    dtypes = {a.buffer.dtype, b.buffer.dtype}
+    if not (dtypes <= set(FP8) or any(dtypes == {name} for name in (*HALF_FLOATS, "float32"))):
         raise refuse(
-            f"T.gemm needs two float16 or two bfloat16 operands; {a.buffer.name} is "
-            f"{a.buffer.dtype} and {b.buffer.name} is {b.buffer.dtype}."
+            "T.gemm needs two float16 or two bfloat16 operands, two of fp8, or two of float32; "
+            f"{a.buffer.name} is {a.buffer.dtype} and {b.buffer.name} is {b.buffer.dtype}."
+        )
+    if a.buffer.dtype not in HALF_FLOATS and (gemm.transpose_a or not gemm.transpose_b):
+        raise refuse(
+            f"The tensor cores read {a.buffer.dtype} only with K innermost.",
+            "Store A as (M, K) and B as (N, K), and pass transpose_B=True.",
         )
     if (c.buffer.space, c.buffer.dtype) != ("fragment", "float32"):
         raise refuse(
@@ -234,9 +240,9 @@ def _check_gemm(gemm: Gemm) -> None:
     right = b.extents[-2:][:: -1 if gemm.transpose_b else 1]
     if (left, right) != ((m, k), (k, n)):
         raise refuse(f"After any transposes, {left} @ {right} does not give ({m}, {n}).")
-    if m % WGMMA_ROWS or n % 8 or k % WGMMA_DEPTH:
+    if m % WGMMA_ROWS or n % 8 or k % gemm.depth:
         raise refuse(
             f"This product is {m} x {n} x {k}; the tensor cores need M, N and K to be multiples "
-            f"of {WGMMA_ROWS}, 8 and {WGMMA_DEPTH}.",
+            f"of {WGMMA_ROWS}, 8 and {gemm.depth}.",
             "Use larger tiles. They may hang over the edge of a tensor.",
         )

@@ -88,6 +88,8 @@ class _Classifier:
             obstacle = next(obstacles.get(engine, iter(())), None)
             if obstacle is None:
                 return engine
+        if copy.to_tf32:
+            raise ProgramError(f"Only TMA rounds to TF32, but {obstacle}.", copy.where)
         raise ProgramError(
             f"This copy prefers {copy.prefer!r}, but {obstacle}.",
             copy.where,

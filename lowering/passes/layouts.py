@@ -33,6 +33,7 @@ from torch_tilescale.lowering.layout.fragment import (
     accumulator,
     coalesced,
     left_operand,
+    warpgroup_split,
 )
 from torch_tilescale.lowering.layout.written import among
 from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
@@ -119,6 +120,8 @@ class _Inference:
         # The largest go first: a row's layout follows from its matrix's, but not the reverse.
         for key, shape, where in sorted(free, key=lambda item: -math.prod(item[1])):
             self._propagate()
+            if key not in self._layouts and (wider := self._from_its_columns(key)):
+                self._fix(key, wider, where)
             if key not in self._layouts:
                 vector, lanes = self._vector(key), self._lanes(shape)
                 self._fix(key, coalesced(shape, self._threads, vector, lanes, self._scans), where)
@@ -127,6 +130,19 @@ class _Inference:
             self._check(loop)
             self._check_repeats(loop)
         return self._layouts
+
+    def _from_its_columns(self, key: str) -> FragmentLayout | None:
+        """A fragment that meets a product in some of its columns is a wider accumulator."""
+        groups = self._threads // WARPGROUP
+        for loop in self._loops:
+            layout = self._layouts.get(loop.key)
+            if layout is None or warpgroup_split(layout) != (groups, 1):
+                continue
+            for buffer, *_ in fragment_accesses(self._program, loop):
+                shape = buffer.extents
+                if buffer.name == key and shape[:-1] == loop.extents[:1] and shape[-1] % 8 == 0:
+                    return accumulator(shape[0], shape[1], groups, 1)
+        return None
 
     def _obey(self, name: str) -> None:
         layout, where = self._program.written_layouts[name]

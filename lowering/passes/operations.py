@@ -83,7 +83,8 @@ class _Splitter:
 
         if isinstance(stmt, Gemm):
             a, b = stmt.a, stmt.b
-            if a.buffer.space == "fragment" and stmt.transpose_a:
+            # Only a 16-bit operand lies in registers as an accumulator does.
+            if a.buffer.space == "fragment" and (stmt.transpose_a or a.buffer.element_bytes != 2):
                 a = staged(a, a.extents, a.buffer.dtype)
             if b.buffer.space == "fragment":
                 b = staged(b, b.extents, b.buffer.dtype)

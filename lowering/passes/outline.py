@@ -254,7 +254,8 @@ def _work(stmt: Stmt, program: Program) -> Work:
         m, n, k = stmt.mnk
         # Each 64 rows read all of B again.
         elements = m // WGMMA_ROWS * n * k + (m * k if stmt.a.buffer.space == "shared" else 0)
-        return Work(flops=2 * m * n * k, shared_bytes=elements * stmt.b.buffer.element_bytes)
+        width = stmt.b.buffer.element_bytes
+        return Work(flops=m * n * k * width, shared_bytes=elements * width)
     if isinstance(stmt, Reduce):
         return Work(instructions=stmt.src.size)
     if isinstance(stmt, (Copy, Scan, Fill)):

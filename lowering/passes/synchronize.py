@@ -158,7 +158,8 @@ class _Synchronizer:
         def blocks(flight: _Flight, earlier: Access, later: Access) -> bool:
             if later.by == "handoff" and flight.lag < block.lag:
                 return False  # That gemm reads a newer slot than the one being released.
-            chained = later.by == "wgmma" and self._program.buffers[later.buffer].dtype == "float32"
+            buffer = self._program.buffers[later.buffer]
+            chained = (later.by, buffer.space, buffer.dtype) == ("wgmma", "fragment", "float32")
             return not chained and self._clash(earlier, later)
 
         return frozenset(

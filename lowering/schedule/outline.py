@@ -29,7 +29,8 @@ class Storage:
 @record
 @dataclass(frozen=True)
 class Work:
-    """What one run of an operation asks of each unit. `instructions` is over all threads."""
+    """What one run of an operation asks of each unit. `instructions` is over all threads, and
+    `flops` are those in 16 bits that would take as long."""
 
     flops: int = 0
     shared_bytes: int = 0

@@ -93,8 +93,10 @@ class Site:
     def access(self, buffer: Buffer, writes: bool) -> Access:
         return Access(buffer.name, writes, as_producer=buffer.name in self.placed.produces)
 
-    def tensor_map(self, tensor: Buffer, box: Sequence[int], swizzle: int) -> Expr:
-        key = TensorMapArg(tensor.name, tuple(box), swizzle)
+    def tensor_map(
+        self, tensor: Buffer, box: Sequence[int], swizzle: int, to_tf32: bool = False
+    ) -> Expr:
+        key = TensorMapArg(tensor.name, tuple(box), swizzle, to_tf32)
         if key not in self.needs.tensor_maps:
             kind = tvm.ir.PointerType(tirx.TensorMapType())
             self.needs.tensor_maps[key] = tirx.Var(f"{tensor.name}_map", kind)

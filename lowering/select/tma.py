@@ -28,13 +28,14 @@ def _for_each_box(
     issue: Callable[[Expr, Expr, Sequence[Expr]], Stmt],
     shares: int = 1,
     share: Expr | int = 0,
+    to_tf32: bool = False,
 ) -> Body:
     """`issue` is given a box's shared address, the tensor map and the box's coordinates."""
     layout = tile.buffer.shared_layout
     boxes = boxes_for(layout, shares)
     assert boxes, "the copy was classified for TMA"
     tensor_map = site.tensor_map(
-        tensor.buffer, box_of(tensor, boxes.rows, boxes.columns), layout.swizzle
+        tensor.buffer, box_of(tensor, boxes.rows, boxes.columns), layout.swizzle, to_tf32
     )
     leading = [Scalars(site).value(start) for start in tile.origin[:-2]]
 
@@ -59,7 +60,8 @@ def lower_tma_load(site: Site, copy: Copy) -> Body:
     # A block expects the whole tile, whichever blocks of the cluster load its parts.
     expect = do("expect_bytes", barrier, copy.dst.size * copy.dst.buffer.element_bytes)
     share = (1, 0) if rank is None else (cluster, rank)
-    return site.by_one_thread([expect, *_for_each_box(site, copy.src, copy.dst, issue, *share)])
+    loads = _for_each_box(site, copy.src, copy.dst, issue, *share, copy.to_tf32)
+    return site.by_one_thread([expect, *loads])
 
 
 def lower_tma_multicast(site: Site, load: Multicast, barrier: Expr) -> Body:

@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
+from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, repeat, value_of
@@ -12,7 +13,6 @@ from torch_tilescale.lowering.layout.fragment import warpgroup_split
 from torch_tilescale.lowering.layout.shared import SWIZZLE_ROWS
 from torch_tilescale.lowering.machine import (
     WARPGROUP_WARPS,
-    WGMMA_DEPTH,
     WGMMA_MAX_COLUMNS,
     WGMMA_ROWS,
 )
@@ -20,28 +20,48 @@ from torch_tilescale.lowering.select.elementwise import Scalars
 from torch_tilescale.lowering.select.matrix_stores import CUDA_TYPES
 from torch_tilescale.lowering.select.site import Site
 
-_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+_PTX_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float32": "tf32",
+}
 
 
 @dataclass(frozen=True)
 class _Instruction:
     """An operand is "transposed" when its rows in shared memory run along K. `transposed_a` is
-    None when A comes from registers."""
+    None when A comes from registers. Only 16-bit types have these forms."""
 
     columns: int
-    dtype: str
+    depth: int
+    a_dtype: str
+    b_dtype: str
     transposed_a: bool | None
     transposed_b: bool
+
+    @property
+    def _kinds(self) -> tuple[str, str]:
+        return _PTX_TYPES[self.a_dtype], _PTX_TYPES[self.b_dtype]
 
     @property
     def name(self) -> str:
         forms = {None: "r", False: "n", True: "t"}
         operands = forms[self.transposed_a] + forms[self.transposed_b]
-        return f"wgmma_64x{self.columns}_{_PTX_TYPES[self.dtype]}_{operands}"
+        return f"wgmma_64x{self.columns}_{'_'.join(dict.fromkeys(self._kinds))}_{operands}"
+
+    def _twin(self, flags: list[int]) -> str:
+        if self.a_dtype not in HALF_FLOATS:
+            formats = ", ".join(f"ts::host::Format::{kind}" for kind in self._kinds)
+            return f"wgmma_k_major<{self.columns}, {formats}>"
+        arguments = ", ".join(map(str, [self.columns, CUDA_TYPES[self.a_dtype], *flags]))
+        return f"wgmma_{'rs' if self.transposed_a is None else 'ss'}<{arguments}>"
 
     def definition(self) -> str:
-        count, kind = self.columns // 2, _PTX_TYPES[self.dtype]
+        count, kinds = self.columns // 2, ".".join(self._kinds)
         flags = [int(flag) for flag in (self.transposed_a, self.transposed_b) if flag is not None]
+        modes = "".join(f", {flag}" for flag in flags if self.a_dtype in HALF_FLOATS)
         from_registers = self.transposed_a is None
         inputs = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a)']
         b = count + len(inputs)
@@ -49,17 +69,16 @@ class _Instruction:
         accumulators = ", ".join(f"%{i}" for i in range(count))
         text = (
             f"{{ .reg .pred p; setp.ne.b32 p, %{b + 1}, 0; "
-            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k16.f32.{kind}.{kind} "
-            f"{{{accumulators}}}, {'{' + a + '}' if from_registers else a}, %{b}, p, 1, 1, "
-            f"{', '.join(map(str, flags))}; }}"
+            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{self.depth}.f32.{kinds} "
+            f"{{{accumulators}}}, {'{' + a + '}' if from_registers else a}, %{b}, p, 1, 1"
+            f"{modes}; }}"
         )
         outputs = ", ".join(f"TS_ACC4(d,{i})" for i in range(0, count, 4))
-        twin = ", ".join(map(str, [self.columns, CUDA_TYPES[self.dtype], *flags]))
         a_type = "const uint*" if from_registers else "uint64_t"
         lines = [
             f"TS_DEVICE void {self.name}(float* d, {a_type} a, uint64_t b, int accumulate) {{",
             "#ifdef TS_EMULATOR",
-            f"  ts::wgmma_{'rs' if from_registers else 'ss'}<{twin}>(d, a, b, accumulate);",
+            f"  ts::{self._twin(flags)}(d, a, b, accumulate);",
             "#else",
             "  asm volatile(",
             *(f'      "{line} "' for line in textwrap.wrap(text, 108)),
@@ -95,13 +114,14 @@ class _SharedOperand:
         self._site, self._tile, self._transposed = site, region.buffer, transposed
         self._origin = [Scalars(site).value(start) for start in region.origin]
         layout = self._tile.shared_layout
-        column_step = layout.slab_columns if transposed else WGMMA_DEPTH
+        column_step = layout.slab_columns if transposed else gemm.depth
         steps = zip((SWIZZLE_ROWS, column_step), self._origin[-2:], strict=True)
         if not layout.swizzle or not all(site.bounds.divides(step, start) for step, start in steps):
             raise LayoutError(
                 f"The tensor cores cannot read this part of {self._tile.name}{layout.shape}: the "
-                f"tile needs a multiple of {SWIZZLE_ROWS} rows and of 16 columns, and a slice must "
-                f"start at a multiple of {SWIZZLE_ROWS} rows and of {column_step} columns.",
+                f"tile needs a multiple of {SWIZZLE_ROWS} rows and of {gemm.depth} columns, and a "
+                f"slice must start at a multiple of {SWIZZLE_ROWS} rows and of {column_step} "
+                "columns.",
                 gemm.where,
             )
         slab_bytes = layout.shape[-2] * layout.swizzle if transposed else 16
@@ -147,8 +167,9 @@ def lower_gemm(site: Site, gemm: Gemm) -> Body:
     a_registers = site.flat(gemm.a.buffer) if gemm.a.buffer.space == "fragment" else None
     a = None if a_registers else _SharedOperand(site, gemm, gemm.a, gemm.transpose_a)
     b = _SharedOperand(site, gemm, gemm.b, not gemm.transpose_b)
+    step, dtypes = gemm.depth, (gemm.a.buffer.dtype, gemm.b.buffer.dtype)
     instruction = _Instruction(
-        columns, gemm.b.buffer.dtype, gemm.transpose_a if a else None, not gemm.transpose_b
+        columns, step, *dtypes, gemm.transpose_a if a else None, not gemm.transpose_b
     )
     site.needs.helpers[instruction.definition()] = None
     group = site.role.warp // WARPGROUP_WARPS
@@ -156,11 +177,11 @@ def lower_gemm(site: Site, gemm: Gemm) -> Body:
 
     def issue(depth: Expr, strip: Expr, piece: Expr) -> list[Stmt]:
         if a:
-            left = a.at(group % down * height + strip * WGMMA_ROWS, depth * WGMMA_DEPTH)
+            left = a.at(group % down * height + strip * WGMMA_ROWS, depth * step)
         else:
             assert a_registers
-            left = _words(a_registers, strip * (k // 2) + depth * (WGMMA_DEPTH // 2))
-        right = b.at(group // down * width + piece * columns, depth * WGMMA_DEPTH)
+            left = _words(a_registers, strip * (k // 2) + depth * (step // 2))
+        right = b.at(group // down * width + piece * columns, depth * step)
         target = result.address(strip * (width // 2) + piece * (columns // 2))
         return [Call(instruction.name, (target, left, right, scalar.tirx.any(keeps, depth > 0)))]
 
@@ -176,6 +197,6 @@ def lower_gemm(site: Site, gemm: Gemm) -> Body:
         *(operand.setup for operand in (a, b) if operand),
         *(pin(fragment) for fragment in (a_registers, result) if fragment),
         do("wgmma_fence"),
-        *repeat(k // WGMMA_DEPTH, strips, "depth", site.bounds),
+        *repeat(k // step, strips, "depth", site.bounds),
         do("wgmma_commit"),
     )

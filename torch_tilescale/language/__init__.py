@@ -102,6 +102,7 @@ bool = dtype("bool")
 int8, int16, int32, int64 = map(dtype, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
 bfloat16, float16, float32, float64 = map(dtype, ("bfloat16", "float16", "float32", "float64"))
+float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
 
 __all__ = [
     "WSID",
@@ -163,6 +164,8 @@ __all__ = [
     "exp",
     "exp2",
     "fill",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "float16",
     "float32",
     "float64",

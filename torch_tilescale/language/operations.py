@@ -59,16 +59,20 @@ def copy(
     disable_tma: bool = False,
     prefer_instruction: Engine | None = None,
     valid_rows: "Scalar | None" = None,
+    to_tf32: bool = False,
     annotations: Annotations = None,
 ) -> None:
     """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing.
 
-    With `valid_rows`, only that many of a fragment's first rows are stored to a tensor.
+    With `valid_rows`, only that many of a fragment's first rows are stored to a tensor. With
+    `to_tf32`, a load of float32 rounds it to TF32, which needs TMA.
     """
     settings = settle(annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction)
     prefer: Any = settings["prefer_instruction"]
     if prefer is not None and prefer not in get_args(Engine):
         raise mistake(f"prefer_instruction is {prefer!r}; it must be one of {get_args(Engine)}.")
+    if to_tf32 and (prefer not in (None, "tma") or settings["disable_tma"]):
+        raise mistake("Only TMA rounds to TF32, and this copy asks for another instruction.")
     if settings["disable_tma"] and prefer == "tma":
         raise mistake("This copy both disables TMA and prefers it.")
     at_most: Engine = "cp_async" if settings["disable_tma"] else "tma"
@@ -77,7 +81,12 @@ def copy(
     spaces = source.buffer.space, target.buffer.space
     if rows is not None and (spaces != ("fragment", "global") or len(source.shape) != 2):
         raise mistake("valid_rows is for a copy from a fragment with rows and columns to a tensor.")
-    current().emit(Copy(source, target, prefer, at_most, valid_rows=rows), settings)
+    dtypes = {source.buffer.dtype, target.buffer.dtype}
+    if to_tf32 and (spaces != ("global", "shared") or dtypes != {"float32"}):
+        raise mistake("to_tf32 is for a copy from a float32 tensor to a float32 shared tile.")
+    prefer = "tma" if to_tf32 else prefer
+    stmt = Copy(source, target, prefer, at_most, valid_rows=rows, to_tf32=bool(to_tf32))
+    current().emit(stmt, settings)
 
 
 def fill(buffer: Operand, value: Scalar, *, annotations: Annotations = None) -> None:
@@ -98,14 +107,23 @@ def gemm(
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Scalar = False,
     *,
+    tf32: bool = False,
     annotations: Annotations = None,
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` with `clear_accum`. C is a float32 fragment."""
+    """`C += A @ B`, or `C = A @ B` with `clear_accum`. C is a float32 fragment.
+
+    Operands of float32 need `tf32`, since the last 13 bits of each are ignored.
+    """
     settings = settle(annotations, policy=policy, clear_accum=clear_accum)
     if not isinstance(settings["policy"], GemmWarpPolicy):
         raise mistake(f"policy is {settings['policy']!r}; it must be a T.GemmWarpPolicy.")
     overwrite = to_expr(settings["clear_accum"], "bool")
     operands = region_of(A), region_of(B), region_of(C)
+    if not tf32 and operands[0].buffer.dtype == operands[1].buffer.dtype == "float32":
+        raise mistake(
+            "T.gemm needs two float16 or two bfloat16 operands, or two of fp8; these are float32.",
+            "Pass tf32=True to multiply them with 10 bits of fraction.",
+        )
     stmt = Gemm(
         *operands, bool(transpose_A), bool(transpose_B), overwrite, settings["policy"].value
     )

@@ -11,7 +11,7 @@ from torch_tilescale.language.builder import Builder, mistake, tracing
 from torch_tilescale.language.flow import Flow
 from torch_tilescale.language.rewrite import rewritten
 from torch_tilescale.language.values import DType, Value
-from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.dtypes import BYTES, FP8
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.names import Names
@@ -110,6 +110,8 @@ def _argument(builder: Builder, name: str, kind: Any, where: Location) -> Any:
         group = tuple(_argument(builder, n, k, where) for n, k in zip(names, kind, strict=True))
         return type(kind)(*group) if fields else group
     if isinstance(kind, DType):
+        if kind in FP8:
+            raise ProgramError(f"The number {name} is {kind}; pass it as T.float32.", where)
         return Value(builder.variable(name, str(kind)))
     if not isinstance(kind, TensorType):
         raise ProgramError(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch_tilescale.language.builder import mistake
-from torch_tilescale.lowering.dtypes import BYTES, HALF_FLOATS, is_float
+from torch_tilescale.lowering.dtypes import BYTES, FP8, HALF_FLOATS, is_float
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 from torch_tilescale.lowering.ir.show import show_expr, show_value
@@ -82,7 +82,7 @@ def common_dtype(*values: Scalar) -> str:
     """The type of a result. A Python number takes a kernel value's type where it can."""
     typed = [value.dtype for value in values if isinstance(value, Value)]
     every = [_natural_dtype(value) for value in values]
-    if floats := {name for name in typed if is_float(name)}:
+    if floats := {"float32" if name in FP8 else name for name in typed if is_float(name)}:
         return "float32" if floats == set(HALF_FLOATS) else max(floats, key=BYTES.__getitem__)
     if "float32" in every:
         return "float32"

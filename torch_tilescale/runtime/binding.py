@@ -271,4 +271,6 @@ def _map_template(layout: Layout, arg: TensorMapArg) -> TensorMap:
         strides.insert(0, layout.strides[dim] if layout.stride_matters(dim) else packed)
         packed = sizes.ceildiv(max(packed, strides[0] * shape[dim]), step) * step
     address = ALIGNMENT + (0 if layout.is_empty else layout.misalignment)
-    return TensorMap(address, layout.dtype, shape, tuple(strides), arg.box, arg.swizzle_bytes)
+    return TensorMap(
+        address, layout.dtype, shape, tuple(strides), arg.box, arg.swizzle_bytes, arg.to_tf32
+    )

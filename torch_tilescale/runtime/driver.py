@@ -157,6 +157,7 @@ def encode(tensor_map: TensorMap) -> bytes:
     """The bytes of a CUtensorMap. The driver wants a current context for this."""
     width = BYTES[tensor_map.dtype]
     element = tensor_map.dtype.upper() if tensor_map.dtype in _MAP_TYPES else f"UINT{8 * width}"
+    element = "TFLOAT32" if tensor_map.to_tf32 else element
     encoded = call(
         cuda.cuTensorMapEncodeTiled,
         getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),

@@ -25,6 +25,7 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    to_tf32: bool = False
 
     def __post_init__(self) -> None:
         if problem := self._problem():

@@ -176,6 +176,8 @@ def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
     if not found.is_floating_point() or not found.numel():
         return torch.equal(found, expected)
     tolerance = max(2 * torch.finfo(found.dtype).eps, 1e-5)
+    if found.element_size() == 1:  # torch has no arithmetic in fp8.
+        found, expected = found.float(), expected.float()
     scale = expected.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64).item()
     return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)
 

@@ -28,7 +28,7 @@ struct TensorMap {
   int box[5];
   int rank, element_bytes, swizzle_bytes;
   uint tag;
-  bool writable;
+  bool writable, to_tf32;
 };
 static_assert(sizeof(TensorMap) == 128);
 

@@ -13,13 +13,14 @@ constexpr int kChunkElements = 8;
 struct SharedOperand {
   uint64_t descriptor;
   bool mn_major;
+  Format format;
 
   int field_bytes(int bit) const { return int(descriptor >> bit & 0x3fff) << 4; }
   int swizzle_bytes() const { return 256 >> (descriptor >> 62); }
   bool is_modelled() const { return descriptor >> 62 && !(descriptor >> 49 & 7); }
 
   // Calls visit(shared offset, mn, k) for each chunk of some rows of M or N. A chunk's eight
-  // elements run from (mn, k) along the major dimension.
+  // elements run from (mn, k) along the major dimension. All this counts in 16-bit elements.
   template <typename Visit> void for_each_chunk(int first_row, int rows, Visit visit) const {
     const int start = field_bytes(0) - int(kSharedBase), leading = field_bytes(16), stride = field_bytes(32);
     const int width = swizzle_bytes();
@@ -37,7 +38,6 @@ struct SharedOperand {
 // What every thread of the warpgroup must agree on.
 struct WgmmaInstruction {
   int n;
-  Format format;
   bool a_in_registers, accumulates;
   SharedOperand a, b;
 };

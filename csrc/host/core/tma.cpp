@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "../formats.h"
 #include "machine.h"
 
 namespace ts::host {
@@ -77,6 +78,10 @@ int tile_offset(const void* tile, const TensorMap& map, const char* instruction)
 void land(const Box& box, Block& target, int offset) {
   std::vector<uchar> dense(box_bytes(box.map));
   for_each_row_inside(box, [&](int64_t at, const uchar* global, int64_t bytes) { memcpy(&dense[at], global, bytes); });
+  if (box.map.to_tf32) {
+    auto* const values = reinterpret_cast<float*>(dense.data());
+    std::transform(values, values + dense.size() / sizeof(float), values, round_to_tf32);
+  }
   for_each_box_chunk(box.map, offset, [&](int at, int shared) {
     memcpy(target.shared + shared, &dense[at], kChunkBytes);
     target.chunks[shared / kChunkBytes].loading = Chunk::idle;

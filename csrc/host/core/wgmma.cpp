@@ -18,12 +18,12 @@ struct WgmmaOperands {
 };
 
 bool operator==(const SharedOperand& x, const SharedOperand& y) {
-  return x.descriptor == y.descriptor && x.mn_major == y.mn_major;
+  return x.descriptor == y.descriptor && x.mn_major == y.mn_major && x.format == y.format;
 }
 
 void require_same(const WgmmaInstruction& x, const WgmmaInstruction& y, const Thread& thread) {
-  if (x.n == y.n && x.format == y.format && x.a_in_registers == y.a_in_registers && x.accumulates == y.accumulates &&
-      x.a == y.a && x.b == y.b) {
+  if (x.n == y.n && x.a_in_registers == y.a_in_registers && x.accumulates == y.accumulates && x.a == y.a &&
+      x.b == y.b) {
     return;
   }
   fault(thread, "issues a wgmma whose shape, descriptors or flags differ from those of others in its warpgroup.");
@@ -124,10 +124,10 @@ void retire_all_but(int pending) {
 
 }  // namespace
 
-void wgmma(float* d, const uint* a, int n, Format format, bool a_transposed, bool b_transposed, uint64_t a_descriptor,
-           uint64_t b_descriptor, bool accumulates) {
-  WgmmaOperands operands{
-      {n, format, a != nullptr, accumulates, {a_descriptor, a_transposed}, {b_descriptor, b_transposed}}, d, a};
+void wgmma(float* d, const uint* a, int n, Format a_format, Format b_format, bool a_transposed, bool b_transposed,
+           uint64_t a_descriptor, uint64_t b_descriptor, bool accumulates) {
+  const SharedOperand left{a_descriptor, a_transposed, a_format}, right{b_descriptor, b_transposed, b_format};
+  WgmmaOperands operands{{n, a != nullptr, accumulates, left, right}, d, a};
   check_operand_registers(*self, d, accumulator_bytes(operands.instruction), "the accumulators");
   if (a) check_operand_registers(*self, a, kARegisterBytes, "the A registers");
   self->operands = &operands;

@@ -13,6 +13,7 @@ from torch_tilescale.backend.matchers import (
     other_products,
     own_attention,
     own_rows,
+    scaled_gemm,
 )
 
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
@@ -23,6 +24,7 @@ MATCHERS: Matchers = (
     fused_gemm.match,
     decomposed_gemm.match,
     grouped_gemm.match,
+    scaled_gemm.match,
     other_products.match,
     own_attention.match,
     own_rows.match,

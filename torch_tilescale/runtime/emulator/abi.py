@@ -45,6 +45,7 @@ class EncodedMap(ctypes.Structure):
         ("swizzle_bytes", ctypes.c_int),
         ("tag", ctypes.c_uint),
         ("writable", ctypes.c_bool),
+        ("to_tf32", ctypes.c_bool),
     )
 
     @classmethod
@@ -60,6 +61,7 @@ class EncodedMap(ctypes.Structure):
             swizzle_bytes=tensor_map.swizzle_bytes,
             tag=_TENSOR_MAP_TAG,
             writable=writable,
+            to_tf32=tensor_map.to_tf32,
         )
 
 
