@@ -14,6 +14,7 @@ from benchmarks.runner import run_group
 GROUPS = {
     "gemm": "GEMM against cuBLAS",
     "fused": "GEMMs with their epilogues, or on one input, against Inductor",
+    "skinny": "GEMMs of few rows against cuBLAS",
     "attention": "Attention against cuDNN",
     "masks": "Attention with a causal mask as a tensor, against our own is_causal",
     "masked": "Attention under the masks of models, and with dropout, against torch's SDPA",

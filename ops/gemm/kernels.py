@@ -9,6 +9,7 @@ import torch
 
 from torch_tilescale.lowering.dtypes import is_float
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.machine import WARPGROUP_WARPS
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import (
     AnyVariant,
@@ -72,9 +73,18 @@ def _sizes(problem: Problem) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _menu(problem: Problem, tiles: tuple[Tile, ...]) -> list[Member]:
-    rows = [SKINNY.m] if tiles == (SKINNY,) else _SAMPLES_OF_M
-    samples = [_sizes(replace(problem, m=m)) for m in rows]
-    return family(problem.variant, tiles).shortlist(samples, _KERNELS_FOR_ANY_M)
+    kernels = family(problem.variant, tiles)
+    if tiles == (SKINNY,):
+        # A second warpgroup would read all the weights from shared memory again.
+        ranked = kernels.rank(_sizes(replace(problem, m=SKINNY.m)))
+        return [next(member for member in ranked if _has_one_consumer(member))]
+    samples = [_sizes(replace(problem, m=m)) for m in _SAMPLES_OF_M]
+    return kernels.shortlist(samples, _KERNELS_FOR_ANY_M)
+
+
+def _has_one_consumer(member: Member) -> bool:
+    *producer, consumer = member.candidate.schedule.roles
+    return bool(producer) and consumer.warps == WARPGROUP_WARPS
 
 
 def choose(problem: Problem) -> Member:

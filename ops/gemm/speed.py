@@ -7,7 +7,7 @@ from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import Problem
-from torch_tilescale.ops.gemm.tiles import PLAIN, Tile, is_skinny
+from torch_tilescale.ops.gemm.tiles import PLAIN, Tile, has_few_rows
 
 _OUR_START, _SHORTEST_STEP, _BLOCK_FLOPS = 3.5, 0.25, 6.5e6
 _VENDOR_START, _VENDOR_FLOPS, _VENDOR_BYTES = 6.0, 690e6, 3e6
@@ -31,4 +31,4 @@ def vendor_microseconds(problem: Problem) -> float | None:
     batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
     moved = batch * (m * k + k * n + m * n) * BYTES[problem.variant.dtype]
     time = _VENDOR_START + max(2 * batch * m * n * k / _VENDOR_FLOPS, moved / _VENDOR_BYTES)
-    return time if is_skinny(problem) or time + _NOISE < least_microseconds(problem) else None
+    return time if has_few_rows(problem) or time + _NOISE < least_microseconds(problem) else None

@@ -37,9 +37,14 @@ _SHALLOWEST_RING = 3
 _LARGE_TILE = 128 * 128
 
 
-def is_skinny(problem: Problem) -> bool:
+def has_few_rows(problem: Problem) -> bool:
+    """Too few to fill a tile, on enough weights for that to matter."""
     weights = (problem.n + sum(problem.more_n)) * problem.k
-    return problem.m <= SKINNY.m and weights >= _SKINNY_WEIGHTS
+    return problem.m < WGMMA_ROWS and weights >= _SKINNY_WEIGHTS
+
+
+def is_skinny(problem: Problem) -> bool:
+    return has_few_rows(problem) and problem.m <= SKINNY.m
 
 
 def tiles_for(problem: Problem) -> tuple[Tile, ...]:

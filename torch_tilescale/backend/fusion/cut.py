@@ -114,7 +114,9 @@ def _cut(region: Region, inside: frozenset[fx.Node]) -> Cut:
     # What is left starts from our results, and reads only its own inputs.
     stand_ins = {members[x].term: terms.constant(members[x].term.dtype, 0) for x in inside}
     read_later = region.tiles(terms.substitute((members[x].term for x in left), stand_ins))
-    forced = [leaf for leaf in read if not nodes.is_in_memory(region.inputs[leaf].node)]
+    forced = [
+        leaf for leaf in read if not nodes.is_in_memory(region.inputs[leaf].node, region.anchor)
+    ]
     reloaded = [x for x in results if not all(map(nodes.is_opaque, _readers(outside[x])))]
     stored_later = [base for base in left if _is_kept(region, base)]
     ours = [*read, *(members[base].term for base in results)]

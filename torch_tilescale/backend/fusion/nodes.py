@@ -54,11 +54,11 @@ def readers(node: fx.Node) -> Iterator[fx.Node]:
         yield from readers(user) if is_view(user) else (user,)
 
 
-def is_in_memory(node: fx.Node) -> bool:
-    """Whether the value is stored, whatever is fused."""
+def is_in_memory(node: fx.Node, anchor: fx.Node) -> bool:
+    """Whether a value that is read after `anchor` is stored, whatever is fused."""
     while is_view(node):
         node = node.all_input_nodes[0]
-    return is_opaque(node) or any(map(is_opaque, readers(node)))
+    return is_opaque(node) or any(is_opaque(user) or user < anchor for user in readers(node))
 
 
 def following(node: fx.Node) -> Iterator[fx.Node]:
