@@ -109,6 +109,16 @@ def test_masks_in_training(case, device, randn, rewritten, assert_near):
     assert count_attention(lambda: step(compiled))[:2] == (1, 1)
 
 
+def test_an_fp32_bias_keeps_its_precision(device, randn, rewritten, assert_near):
+    layer, x = randomized(nn.MultiheadAttention(32, 2), device), randn(24, 2, 32, device=device)
+    bias = (1000 + 0.3 * torch.arange(24.0, device=device)).repeat(24, 1)
+
+    def fn(bias):
+        return layer(x, x, x, attn_mask=bias, need_weights=False)[0]
+
+    assert_near(rewritten(fn, device)(bias), fn((bias - 1000).bfloat16()), tolerance=2**-5)
+
+
 def test_dropout_applies_only_in_training(device, randn, rewritten):
     layer = randomized(nn.MultiheadAttention(32, 2, dropout=0.5), device)
     x = randn(24, 2, 32, device=device)

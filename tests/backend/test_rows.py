@@ -144,7 +144,13 @@ def frozen_statistics(x, y, w, t):
     return x * factor
 
 
-@pytest.mark.parametrize("fn", [not_a_norm, unbiased, overwritten, frozen_statistics])
+def edited_later(x, y, w, t):
+    hidden = x * 1
+    hidden += llama_norm(hidden, y, w, t)
+    return hidden
+
+
+@pytest.mark.parametrize("fn", [not_a_norm, unbiased, overwritten, frozen_statistics, edited_later])
 def test_what_only_resembles_a_norm_keeps_its_meaning(fn, operands, rewritten, assert_near):
     args, compiled = operands(), rewritten(fn, "cpu")
     assert_near(with_gradients(compiled, *args), with_gradients(fn, *args))

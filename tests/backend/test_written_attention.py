@@ -64,7 +64,7 @@ def formula_in_fp32(q, k, v, keep):
 
 def bias_then_fill(q, k, v, keep):
     scores = q @ k.mT / 4 + k.detach()[..., :1].mT
-    return scores.masked_fill(~keep, -1e9).softmax(-1) @ v
+    return scores.masked_fill(~keep, -math.inf).softmax(-1) @ v
 
 
 def learned_scale(q, k, v, keep):
@@ -117,11 +117,52 @@ def test_each_form_is_taken_with_its_gradients(form, device, operands, rewritten
     assert count_attention(lambda: with_gradients(compiled, *args)).backward == 1
 
 
-@pytest.mark.parametrize("form", [folded_heads, formula_in_fp32, bias_then_fill, grouped_and_added])
+@pytest.mark.parametrize("form", [folded_heads, formula_in_fp32, grouped_and_added])
 def test_a_finite_fill_weighs_all_keys_alike(form, device, operands, rewritten, assert_near):
     args = operands(device, empty_row=True, grad=True)
     actual = with_gradients(rewritten(form, device), *args)
     assert_near(actual, with_gradients(form, *args), tolerance=2**-5)
+
+
+@pytest.mark.parametrize(
+    ("fill", "grad", "taken"), [(LOWEST, False, 1), (LOWEST, True, 0), (-1e4, False, 0)]
+)
+def test_a_fill_that_ties_with_a_bias(fill, grad, taken, device, operands, rewritten, assert_near):
+    def fn(q, k, v, _):
+        keys = torch.arange(LENGTH, device=q.device)
+        scores = (q @ k.mT / 4).float().masked_fill(keys > keys[:, None], fill) + (keys < 9) * fill
+        return scores.softmax(-1).to(v.dtype) @ v
+
+    args, compiled = operands(device, grad=grad), rewritten(fn, device)
+    assert_near(with_gradients(compiled, *args), with_gradients(fn, *args), tolerance=2**-5)
+    assert count_attention(lambda: compiled(*args)).forward == taken
+
+
+def residual_in_place(q, k, v, keep):
+    hidden = q * 1
+    hidden += ((hidden * 0.25) @ k.mT).softmax(-1) @ v
+    return hidden
+
+
+def bias_edited_later(q, k, v, keep):
+    bias = keep.to(q.dtype)
+    out = (q @ k.mT / 4 + bias[:1]).softmax(-1) @ v
+    return out + bias.mul_(0.5)[..., :1]
+
+
+def keys_edited_later(q, k, v, keep):
+    k = k[:, :1] * 1
+    out = F.scaled_dot_product_attention(q, k.repeat_interleave(4, 1), v)
+    return out + k.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    ("form", "taken"), [(residual_in_place, 1), (bias_edited_later, 0), (keys_edited_later, 1)]
+)
+def test_backward_needs_nothing_that_is_edited_later(form, taken, operands, rewritten, assert_near):
+    args, compiled = operands(grad=True), rewritten(form, "cpu")
+    assert_near(with_gradients(compiled, *args), with_gradients(form, *args), tolerance=2**-5)
+    assert count_attention(lambda: compiled(*args)).forward == taken
 
 
 def added(q, k, v, keep):
@@ -177,7 +218,18 @@ def scores_without_gradients(q, k, v):
     return scores.softmax(-1) @ v
 
 
+def in_one_branch(q, k, v):
+    def branch(weigh):
+        return lambda q, k, v: weigh(q @ k.transpose(2, 3)) @ v
+
+    return torch.cond(
+        q.sum() > 0, branch(lambda s: s.softmax(-1)), branch(torch.sigmoid), (q, k, v)
+    )
+
+
 DECLINED = {
+    "control flow": (in_one_branch, {"grad": True}),
+    "overflow in fp16": (lambda *qkv: learned_scale(*qkv, None), {"dtype": torch.float16}),
     "have other users": (weights_returned, {}),
     "may be written to": (written_in_between, {}),
     "without gradients": (scores_without_gradients, {"grad": True}),

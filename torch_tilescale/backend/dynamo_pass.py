@@ -45,6 +45,8 @@ BEFORE_AUTOGRAD: tuple[matchers.Matchers, ...] = (
     (row_reduction.match,),
 )
 
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl")
+_CONTROL_FLOW_REASON = "torch's control flow needs gradients with the strides that torch gives them"
 _RANDOM_REASON = "fallback_random asks for eager's random numbers, and the kernel draws its own"
 
 
@@ -57,14 +59,14 @@ def take_before_autograd(
     """Replaces what the policy takes, in sub-graphs too, and gives `record` what it leaves.
     What is taken is reported from the ATen graphs, which show the kernels that run."""
     may_draw = not dynamo.wants_eager_random(inductor_settings or {})
-    for part in module.modules():
-        if not isinstance(part, fx.GraphModule):
-            continue
+    for part, in_control_flow in _parts(module):
         changed = follow_writes(part.graph)
         for candidate in _candidates(part.graph):
             reason = policy.why_left(candidate)
             if isinstance(candidate.offer, Call) and candidate.offer.draws and not may_draw:
                 reason = reason or _RANDOM_REASON
+            if in_control_flow and any(map(_is_trained, candidate.nodes)):
+                reason = reason or _CONTROL_FLOW_REASON
             if reason is None:
                 _replace(part.graph, candidate)
                 changed = True
@@ -72,6 +74,21 @@ def take_before_autograd(
                 record(candidate, reason)
         if changed:
             part.recompile()
+
+
+def _parts(
+    module: fx.GraphModule, in_control_flow: bool = False
+) -> Iterator[tuple[fx.GraphModule, bool]]:
+    yield module, in_control_flow
+    for name, child in module.named_children():
+        if isinstance(child, fx.GraphModule):
+            uses = (n for n in module.graph.find_nodes(op="get_attr") if n.target == name)
+            is_branch = any(str(user.target) in _CONTROL_FLOW for use in uses for user in use.users)
+            yield from _parts(child, in_control_flow or is_branch)
+
+
+def _is_trained(node: fx.Node) -> bool:
+    return any(is_tensor(each) and value(each).requires_grad for each in node.all_input_nodes)
 
 
 def _candidates(graph: fx.Graph) -> Iterator[Candidate]:

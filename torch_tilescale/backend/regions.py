@@ -12,6 +12,8 @@ from torch_tilescale._torch_private import example_size, is_plain_fake
 from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.normal_form import is_tensor, memory, only_reads, readers, step
 
+SAVED_REASON = "backward would need an operand that may be written to later"
+
 # After one of these, the graph's record of a tensor no longer shows what a node saw.
 _RESHAPES_IN_PLACE = (
     *("as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"),
@@ -47,21 +49,42 @@ def why_unsafe(nodes: Collection[fx.Node], last: fx.Node) -> str | None:
     if value(last).requires_grad and any(map(_drops_gradient, nodes)):
         return "a part of it runs without gradients"
     written = memory(node for node in nodes if step(node).in_place)
-    if written & memory(operands) or may_be_written([*operands, *nodes], nodes, last):
+    if written & memory(operands) or _may_be_written([*operands, *nodes], nodes, last):
         return "an operand may be written to before the last step"
-    return None
+    return SAVED_REASON if cannot_be_saved(operands, last) else None
 
 
-def may_be_written(tensors: Iterable[fx.Node], nodes: Collection[fx.Node], last: fx.Node) -> bool:
+def cannot_be_saved(tensors: Iterable[fx.Node], call: fx.Node) -> bool:
+    """Whether the call is trained, and a later node may write to one of these tensors.
+
+    Torch's own nodes may have saved something else for backward, so the model can be right.
+    """
+    result = call.meta["example_value"]
+    if not (result[0] if isinstance(result, tuple) else result).requires_grad:
+        return False
+    users = (user for alias in _aliases(tensors) for user in alias.users)
+    return any(user > call and not only_reads(user) for user in users)
+
+
+def _aliases(tensors: Iterable[fx.Node]) -> set[fx.Node]:
+    found, waiting = set[fx.Node](), list(tensors)
+    while waiting:
+        found.add(node := waiting.pop())
+        others = {*node.all_input_nodes, *node.users} - found
+        waiting += [other for other in others if memory([other]) & memory([node])]
+    return found
+
+
+def _may_be_written(tensors: Iterable[fx.Node], nodes: Collection[fx.Node], last: fx.Node) -> bool:
     """Whether another node may write to `tensors`, between the first of `nodes` and `last`."""
     watched = memory(tensors)
     return any(
         memory(node.all_input_nodes) & watched and not only_reads(node)
-        for node in between(nodes, last)
+        for node in _between(nodes, last)
     )
 
 
-def between(nodes: Collection[fx.Node], last: fx.Node) -> Iterator[fx.Node]:
+def _between(nodes: Collection[fx.Node], last: fx.Node) -> Iterator[fx.Node]:
     """The other nodes that stand after the first of `nodes` and before `last`."""
     remaining, node = set(nodes) - {last}, last
     while remaining:

@@ -20,7 +20,9 @@ from torch_tilescale.backend.normal_form import constant, is_never_written, is_t
 from torch_tilescale.backend.scores import Change
 
 # Such a fill gets no weight beside any real score: at this size, bf16 rounds scores by 2.
-HIGHEST_FILL = -1e3
+_HIGHEST_FILL = -1e3
+# Adding this to a score gives the same as writing it there.
+_ABSORBING_FILL = -1e20
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,18 @@ class Masking:
     mask: Any = None
     undefined: Any = None  # The result is NaN.
     uniform: Any = None  # The result is the mean of the values.
-    swamped: Any = None  # The mask alone decides the weights.
+    blind: Any = None  # The query must be zeroed, so that all keys weigh alike.
+
+
+def why_no_mask(changes: Sequence[Change], is_trained: bool) -> str | None:
+    """Beside other masks a fill becomes a bias, which keeps the score and passes it a gradient."""
+    finite = [fill for fill in _final_fills(changes) if fill != -math.inf]
+    for fill in finite:
+        if not fill <= _HIGHEST_FILL:
+            return f"scores are filled with {fill:g}, which does not hide their keys"
+    if finite and not _is_one_fill(changes) and (is_trained or max(finite) > _ABSORBING_FILL):
+        return "a finite fill meets another mask, and the kernel can only add them: fill with -inf"
+    return None
 
 
 def masking(
@@ -41,30 +54,29 @@ def masking(
     if not masks:
         return Masking()
     changes = changes[changes.index(masks[0]) :]
-    if all(change.is_fill for change in masks) and len({*final_fills(changes)}) == 1:
+    if _is_one_fill(changes):
         keep = functools.reduce(operator.and_, (_kept(change, read) for change in masks))
         empty = ~keep.any(-1, keepdim=True)
         if not _stays_finite(changes):
             return Masking(keep, undefined=empty)
         # An unchanged mask is the easier to recover, but only the kernel can drop weights.
-        return Masking(keep | empty, swamped=empty) if drops else Masking(keep, uniform=empty)
-    mask, swamped = _added(changes, read), None
+        return Masking(keep | empty, blind=empty) if drops else Masking(keep, uniform=empty)
+    mask = _added(changes, read)
     if _dtype(changes) == torch.float16:
         # Adding this rounds an fp16 score away, which takes more in the kernel's fp32.
         lowest = mask == torch.finfo(torch.float16).min
         mask = torch.where(lowest, torch.finfo(torch.float32).min, mask.float())
     elif _dtype(changes) != half:
         mask = mask.float()
-    if fills := [change for change in masks if change.is_fill and change.number > -math.inf]:
-        keep = functools.reduce(operator.and_, (_kept(change, read) for change in fills))
-        top = mask.amax(-1, keepdim=True)
-        swamped = ((mask == top) & ~keep & (top > -math.inf)).any(-1, keepdim=True)
-        mask = mask - torch.where(swamped, top, 0)
     undefined = None if _stays_finite(changes) else (mask == -math.inf).all(-1, keepdim=True)
-    return Masking(mask, undefined, swamped=swamped)
+    return Masking(mask, undefined)
 
 
-def final_fills(changes: Sequence[Change]) -> list[float]:
+def _is_one_fill(changes: Sequence[Change]) -> bool:
+    return all(change.kind != "add" for change in changes) and len({*_final_fills(changes)}) == 1
+
+
+def _final_fills(changes: Sequence[Change]) -> list[float]:
     """Each fill's number, as the softmax gets it."""
     fills: list[float] = []
     for change in changes:

@@ -12,7 +12,7 @@ from torch import fx
 
 from torch_tilescale.backend.candidate import Call, Candidate, Lift, value
 from torch_tilescale.backend.matchers import sdpa
-from torch_tilescale.backend.regions import why_unreadable
+from torch_tilescale.backend.regions import SAVED_REASON, cannot_be_saved, why_unreadable
 
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 _EXTRA_KEYS = ("bias_k", "bias_v", "add_zero_attn", "static_k", "static_v")
@@ -63,6 +63,8 @@ def _obstacle(node: fx.Node, given: dict[str, Any], dtype: torch.dtype) -> str |
     is_trained = node.meta["example_value"][0].requires_grad
     if is_trained and any(value(given[name]).requires_grad for name in _MASKS if given[name]):
         return sdpa.MASK_GRADIENT_REASON
+    if cannot_be_saved(filter(None, map(given.get, _MASKS)), node):
+        return SAVED_REASON
     if any(given[name] for name in _EXTRA_KEYS):
         return "the layer adds keys of its own"
     return None
@@ -82,9 +84,11 @@ def _write(given: dict[str, Any], dtype: torch.dtype, lift: Lift) -> tuple[Any, 
         projected = [F.linear(x, weights[i], biases[i]) for i, x in enumerate(inputs)]
     q, k, v = (x.unflatten(-1, (given["num_heads"], -1)).permute(1, 2, 0, 3) for x in projected)
     mask = _merged_mask(given, dtype, lift)
-    out = sdpa.attend(q, k, v, mask, given["is_causal"], dropout=given["dropout_p"])
+    # As for torch's SDPA, an fp32 mask stays so, except under autocast.
+    op = torch.ops.tilescale.attention.default
+    out = op(q, k, v, mask, given["is_causal"], None, given["dropout_p"])
     if given["need_weights"] and mask is not None:  # Torch then writes the softmax out.
-        out = torch.where((mask == -math.inf).all(-1, keepdim=True), math.nan, out)
+        out = torch.where((mask.to(dtype) == -math.inf).all(-1, keepdim=True), math.nan, out)
     return F.linear(out.permute(2, 0, 1, 3).flatten(2).contiguous(), out_weight, out_bias), None
 
 
@@ -100,4 +104,4 @@ def _merged_mask(given: dict[str, Any], dtype: torch.dtype, lift: Lift) -> Any:
         elif example.dim() == 3:
             mask = mask.unflatten(0, (-1, given["num_heads"]))
         masks.append(mask)
-    return functools.reduce(operator.add, masks).to(dtype) if masks else None
+    return functools.reduce(operator.add, masks) if masks else None

@@ -16,7 +16,7 @@ from torch_tilescale.backend.candidate import (
     shape_text,
     value,
 )
-from torch_tilescale.backend.regions import why_unreadable
+from torch_tilescale.backend.regions import SAVED_REASON, cannot_be_saved, why_unreadable
 from torch_tilescale.backend.repeated_heads import before_repeat
 from torch_tilescale.ops import attention
 
@@ -94,5 +94,8 @@ def _obstacle(
         return FP32_REASON
     if mask is not None and value(mask).requires_grad and result.requires_grad:
         return MASK_GRADIENT_REASON
+    biases = [mask] if mask is not None and value(mask).dtype != torch.bool else []
+    if cannot_be_saved([*operands, *biases], node):
+        return SAVED_REASON
     q, k, v = (value(operand).detach().to(result.dtype) for operand in operands)
     return attention.why_unsupported(q, k, v, None if mask is None else value(mask).detach(), scale)

@@ -23,10 +23,10 @@ from torch_tilescale.backend.candidate import (
 from torch_tilescale.backend.matchers import sdpa
 from torch_tilescale.backend.normal_form import is_symbolic, is_tensor, readers, same_sizes, step
 from torch_tilescale.backend.products import Axes, Operand, Product, arranged, permutation, product
-from torch_tilescale.backend.regions import is_private, why_unsafe
+from torch_tilescale.backend.regions import cannot_be_saved, is_private, why_unsafe
 from torch_tilescale.backend.repeated_heads import before_repeat
 from torch_tilescale.backend.scores import Change, Scores, keeps_matrices, scores
-from torch_tilescale.backend.written_masks import HIGHEST_FILL, final_fills, masking
+from torch_tilescale.backend.written_masks import masking, why_no_mask
 from torch_tilescale.ops import attention
 
 
@@ -36,7 +36,6 @@ class _Input:
 
     operand: Operand
     wanted: Axes
-    product: fx.Node
     skipped: tuple[fx.Node, ...] = ()
     factor: float = 1.0
 
@@ -113,10 +112,11 @@ def _assemble(before: Scores, weights: tuple[fx.Node, ...], second: Product) -> 
     sizes = dict(zip(second.axes, value(second.node).shape, strict=True))
     if not same_sizes((sizes[axis] for axis in p.axes[:-1]), value(p.node).shape[:-1]):
         return None
+    last = second.node
     return _Attention(
-        _simplest(_Input(q, (*leading, query, first.summed), first.node)),
-        _simplest(_Input(k, (*leading, key, first.summed), first.node)),
-        _simplest(_Input(v, (*p.axes[:-2], second.summed, own[0]), second.node), scales=False),
+        _simplest(_Input(q, (*leading, query, first.summed)), last),
+        _simplest(_Input(k, (*leading, key, first.summed)), last),
+        _simplest(_Input(v, (*p.axes[:-2], second.summed, own[0])), last, scales=False),
         before,
         weights,
         second,
@@ -124,7 +124,7 @@ def _assemble(before: Scores, weights: tuple[fx.Node, ...], second: Product) -> 
     )
 
 
-def _simplest(given: _Input, scales: bool = True) -> _Input:
+def _simplest(given: _Input, last: fx.Node, scales: bool = True) -> _Input:
     """Looks through permutations, copies, widening casts and constant factors."""
     node, axes = given.operand.node, given.operand.axes
     factor, scaled = 1.0, row_forms.scaling(node) if scales else None
@@ -138,11 +138,11 @@ def _simplest(given: _Input, scales: bool = True) -> _Input:
         source, factor = scaled
     else:
         return given
-    if value(source).requires_grad != value(node).requires_grad:
+    if value(source).requires_grad != value(node).requires_grad or cannot_be_saved([source], last):
         return given
     skipped, factor = (node, *given.skipped), given.factor * factor
     return _simplest(
-        replace(given, operand=Operand(source, axes), skipped=skipped, factor=factor), scales
+        replace(given, operand=Operand(source, axes), skipped=skipped, factor=factor), last, scales
     )
 
 
@@ -156,8 +156,10 @@ def _obstacle(found: _Attention) -> str | None:
         return "q and k have another dtype than v, and the kernel takes one for all"
     if not is_private(found.nodes[:-1], found.nodes):
         return "the scores or weights have other users, and the kernel never forms them"
-    if reason := _why_no_formula(changes):
+    if reason := _why_no_formula(changes) or why_no_mask(changes, value(last).requires_grad):
         return reason
+    if found.dtype == torch.float16 and any(each.kind in ("times", "over") for each in changes):
+        return "the scale is a tensor, which would multiply q, and that could overflow in fp16"
     masks = [value(change.tensor) for change in changes if change.is_mask]
     if value(last).requires_grad and any(mask.requires_grad for mask in masks):
         return sdpa.MASK_GRADIENT_REASON
@@ -184,9 +186,6 @@ def _why_no_formula(changes: tuple[Change, ...]) -> str | None:
         if change.kind == "tanh" and (is_capped or is_masked):
             return "a tanh follows a mask or another tanh, and the kernel caps the scores first"
         is_capped, is_masked = is_capped or change.kind == "tanh", is_masked or change.is_mask
-    for fill in final_fills(changes):
-        if not fill <= HIGHEST_FILL:
-            return f"scores are filled with {fill:g}, which does not hide their keys"
     return None
 
 
@@ -225,8 +224,8 @@ def _write(found: _Attention, lift: Lift) -> Any:
     q, k, v = _operands(found, lift)
     read = functools.partial(_read, frame=frame, lift=lift)
     masked = masking(found.scores.changes, read, found.dtype, drops=bool(found.dropout))
-    if masked.swamped is not None:
-        q = torch.where(masked.swamped, 0, q)
+    if masked.blind is not None:
+        q = torch.where(masked.blind, 0, q)
     out = sdpa.attend(q, k, v, masked.mask, False, *_scale_and_cap(found), found.dropout)
     if masked.undefined is not None:
         out = torch.where(masked.undefined, math.nan, out)
