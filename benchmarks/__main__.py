@@ -20,6 +20,7 @@ GROUPS = {
     "masked": "Attention under the masks of models, and with dropout, against torch's SDPA",
     "overlap": "Attention's forward program as chosen, against simpler schedules",
     "rows": "Row ops against a device copy, and through torch.compile against Inductor",
+    "types": "Grouped, fp8 and TF32 products against torch's",
     "choice": "GEMM: the first choice against the best measured candidate",
     "programs": "Users' tile programs: the chosen schedule against the others",
     "unaligned": "A GEMM of odd width against Inductor",

@@ -15,6 +15,7 @@ from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import Launch
 from torch_tilescale.runtime.family import Family, Member
+from torch_tilescale.runtime.tuning import size_class
 
 # A count of tokens changes from call to call. These few kernels serve all its values.
 _KERNELS = 4
@@ -99,7 +100,7 @@ class Work:
 
     @functools.cached_property
     def member(self) -> Member:
-        others = tuple((name, size) for name, size in self.sizes.items() if name != self.tokens)
+        others = tuple(pair for pair in size_class(self.sizes).items() if pair[0] != self.tokens)
         return self.family.rank(self.sizes, among=_menu(self.family, self.tokens, others))[0]
 
     def describe(self) -> KernelSpec:
@@ -112,3 +113,32 @@ class Work:
 @functools.lru_cache(maxsize=1024)
 def _menu(family: Family, tokens: str, others: tuple[tuple[str, int], ...]) -> list[Member]:
     return family.shortlist([{**dict(others), tokens: n} for n in _TOKEN_COUNTS], _KERNELS)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A call that is one launch. The kernel takes `inputs`, which are the op's first arguments,
+    and then `c`, which is how it sees the `result`."""
+
+    inputs: Mapping[str, Operand]
+    c: Layout
+    result: Layout
+    work: Work
+
+    def describe(self) -> KernelSpec | None:
+        return None if self.c.is_empty else self.work.describe()
+
+    def plan(self, like: Tensor) -> Callable[..., Tensor]:
+        allocate = plans.allocator_for(self.result, like)
+        if self.c.is_empty:
+            return lambda *args: allocate()
+        layouts = {name: operand.layout for name, operand in self.inputs.items()}
+        launch = self.work.prepare(like.device, **layouts, c=self.c)
+        makers = [operand.maker(like) for operand in self.inputs.values()]
+
+        def run(*args: Any) -> Tensor:
+            tensors = [*(make(x) for make, x in zip(makers, args, strict=False)), allocate()]
+            launch(tuple(tensor.data_ptr() for tensor in tensors))
+            return tensors[-1]
+
+        return run

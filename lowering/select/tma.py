@@ -59,8 +59,8 @@ def lower_tma_load(site: Site, copy: Copy) -> Body:
 
     # A block expects the whole tile, whichever blocks of the cluster load its parts.
     expect = do("expect_bytes", barrier, copy.dst.size * copy.dst.buffer.element_bytes)
-    share = (1, 0) if rank is None else (cluster, rank)
-    loads = _for_each_box(site, copy.src, copy.dst, issue, *share, copy.to_tf32)
+    shares, share = (1, 0) if rank is None else (cluster, rank)
+    loads = _for_each_box(site, copy.src, copy.dst, issue, shares, share, copy.to_tf32)
     return site.by_one_thread([expect, *loads])
 
 

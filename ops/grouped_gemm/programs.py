@@ -8,17 +8,13 @@ from typing import Any
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.grouped_gemm.variant import ENTRY, STEP, Variant, most_tiles
+from torch_tilescale.ops.tensor_types import strided
 
 _WIDTH = 128
 
 
 def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
     return pair[::-1] if flipped else pair
-
-
-def _strided(name: str, dtype: str, *shape: Any) -> Any:
-    strides = [T.dynamic(f"{name}_{stride}") for stride in ("step", "pitch")[3 - len(shape) :]]
-    return T.StridedTensor(shape, (*strides, 1), dtype)
 
 
 def _clamped(value: Any, low: Any, high: Any) -> Any:
@@ -67,9 +63,9 @@ def rows_program(variant: Variant, tile_m: int, tile_n: int) -> Program:
 
     @T.prim_func
     def grouped_gemm(
-        a: _strided("a", dtype, M, K),
-        b: _strided("b", dtype, layers, *_stored(flip_b, K, N)),
-        c: _strided("c", dtype, M, N),
+        a: strided("a", dtype, M, K),
+        b: strided("b", dtype, layers, *_stored(flip_b, K, N)),
+        c: strided("c", dtype, M, N),
         offs: T.Tensor(G, T.int32),
         tiles: T.Tensor((count, ENTRY), T.int32),
     ) -> None:
@@ -99,8 +95,8 @@ def _span(offs: Any, group: Any, K: Any) -> tuple[Any, Any]:
 def _depth_tensors(dtype: str) -> tuple[Any, ...]:
     """`a` and `b` are both stored with K outermost, so that a group may start at any index."""
     G, M, N, K = T.dynamic("G, M, N, K")
-    operands = _strided("a", dtype, K, M), _strided("b", dtype, K, N)
-    tails = _strided("a_tails", dtype, G, STEP, M), _strided("b_tails", dtype, G, STEP, N)
+    operands = strided("a", dtype, K, M), strided("b", dtype, K, N)
+    tails = strided("a_tails", dtype, G, STEP, M), strided("b_tails", dtype, G, STEP, N)
     return (G, M, N, K), (*operands, *tails, T.Tensor(G, T.int32))
 
 
@@ -133,7 +129,7 @@ def depth_program(variant: Variant, tile_m: int, tile_n: int) -> Program:
     """`c[g] = a[rows].T @ b[rows]`, for the rows of each group."""
     dtype = variant.dtype
     (G, M, N, K), (A, B, ATails, BTails, Offsets) = _depth_tensors(dtype)
-    C = _strided("c", dtype, G, M, N)
+    C = strided("c", dtype, G, M, N)
 
     @T.macro
     def load(x: Any, tails: Any, tile: Any, group: Any, row: Any, rows: Any, column: Any) -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.ops.gemm.arrangement import contiguous, transposed
-from torch_tilescale.ops.gemm.plans import allocator_for, example_layout
-from torch_tilescale.ops.planning import Operand, Work, planned
+from torch_tilescale.ops.gemm.plans import example_layout
+from torch_tilescale.ops.planning import Operand, Product, Work, planned
 from torch_tilescale.ops.scaled_gemm import kernels, shapes
 from torch_tilescale.ops.scaled_gemm.variant import Scaling, Variant
-from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import dtype_name
 
 
@@ -25,7 +24,7 @@ def _scales(scale: Tensor, scaling: Scaling, flipped: bool) -> Operand:
     return Operand(transposed(layout) if flipped else layout)
 
 
-def _arrange(
+def arrange(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -33,8 +32,7 @@ def _arrange(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
     fast_accum: bool,
-) -> tuple[dict[str, Operand], Layout, Work]:
-    """The kernel's inputs, in its order, its result, and the kernel."""
+) -> Product:
     of_a, of_b = shapes.scalings(a, b, scale_a, scale_b, bias, out_dtype)
     inputs = {
         "a": Operand.of(example_layout(a), flipped=False),
@@ -58,30 +56,17 @@ def _arrange(
     )
     # Scales are too small a part of the traffic to change the choice.
     few = {f"scale_{x}_{size}": 1 for x in "ab" for size in ("steps", "blocks")}
-    return inputs, c, Work(kernels.family(variant), {"M": m, "N": n, "K": k, **few}, tokens="M")
+    work = Work(kernels.family(variant), {"M": m, "N": n, "K": k, **few}, tokens="M")
+    return Product(inputs, c, c, work)
 
 
 def describe(*args: Any) -> KernelSpec | None:
-    """The kernel for all the op's arguments, or None for an empty result. Works on fake tensors."""
-    _, c, work = _arrange(*args)
-    return None if c.is_empty else work.describe()
+    """Takes all the op's arguments, and works on fake tensors."""
+    return arrange(*args).describe()
 
 
 def _plan(*args: Any) -> Callable[..., Tensor]:
-    like = args[0]
-    inputs, c, work = _arrange(*args)
-    allocate = allocator_for(c, like)
-    if c.is_empty:
-        return lambda *args: allocate()
-    launch = work.prepare(like.device, **{name: x.layout for name, x in inputs.items()}, c=c)
-    makers = [operand.maker(like) for operand in inputs.values()]
-
-    def run(*args: Any) -> Tensor:
-        tensors = [*(make(x) for make, x in zip(makers, args, strict=False)), allocate()]
-        launch(tuple(tensor.data_ptr() for tensor in tensors))
-        return tensors[-1]
-
-    return run
+    return arrange(*args).plan(args[0])
 
 
 scaled_gemm = planned(_plan)

@@ -8,12 +8,9 @@ from typing import Any
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.scaled_gemm.variant import BLOCK, Scaling, Variant
+from torch_tilescale.ops.tensor_types import strided
 
 _RUNS = Scaling(by_line=True, by_step=True)
-
-
-def _matrix(name: str, dtype: str, rows: Any, columns: Any) -> Any:
-    return T.StridedTensor((rows, columns), (T.dynamic(f"{name}_pitch"), 1), dtype)
 
 
 def _scales(name: str, scaling: Scaling, lines: Any) -> Any:
@@ -68,10 +65,10 @@ def scaled_program(variant: Variant, tile_m: int, tile_n: int) -> Program:
     a_in_registers = of_a.by_line and not variant.promoted
     b_in_blocks = of_b.by_step and not of_b.by_line
 
-    A, B = _matrix("a", variant.a_dtype, M, K), _matrix("b", variant.b_dtype, N, K)
+    A, B = strided("a", variant.a_dtype, M, K), strided("b", variant.b_dtype, N, K)
     ScaleA, ScaleB = _scales("scale_a", of_a, M), _scales("scale_b", of_b, N)
-    Bias = [_matrix("bias", variant.bias_dtype, 1, N)] if variant.bias_dtype else []
-    C = _matrix("c", variant.out_dtype, M, N)
+    Bias = [strided("bias", variant.bias_dtype, 1, N)] if variant.bias_dtype else []
+    C = strided("c", variant.out_dtype, M, N)
 
     @T.macro
     def promote(

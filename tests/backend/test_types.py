@@ -1,6 +1,10 @@
 """Grouped, fp8 and TF32 products through torch.compile."""
 
+from functools import partial
+
+import pytest
 import torch
+from torch.nn.functional import ScalingType
 from torch.profiler import ProfilerActivity, profile
 
 from torch_tilescale import explain
@@ -49,3 +53,80 @@ def test_small_experts_and_batches_are_left(randn):
     assert "timed" in left.reason
     (left,) = explain(experts, x.view(2, 48, 72), w, None).declined
     assert "write it as bmm" in left.reason
+
+
+def fp8(lines, k, device):
+    return torch.randn(lines, k, device=device).to(torch.float8_e4m3fn)
+
+
+def scales(*shape, device):
+    """With the first dimension innermost, as cuBLAS needs."""
+    return (torch.rand(shape[::-1], device=device) + 0.5).T
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_scaled_mm(device, by_rows, randn, assert_near):
+    def layer(x, w, of_x, of_w, bias):
+        x = x.to(torch.float8_e4m3fn)
+        return torch._scaled_mm(x, w.T, of_x, of_w, bias, out_dtype=torch.bfloat16).relu()
+
+    shapes = [(48, 1), (1, 80)] if by_rows else [(), ()]
+    of_x, of_w = (torch.rand(shape, device=device) + 0.5 for shape in shapes)
+    args = randn(48, 160, device=device), fp8(80, 160, device), of_x, of_w, randn(80, device=device)
+    compiled = forced(layer)
+    assert_near(compiled(*args), layer(*args))
+    assert calls_of("scaled_gemm", lambda: compiled(*args)) == 1
+
+
+@pytest.mark.parametrize("squares_a, squares_b", [(False, True), (True, False), (False, False)])
+def test_block_recipes(device, squares_a, squares_b, assert_near):
+    def operand(squares):
+        values, scale = (
+            fp8(256, 512, device),
+            scales(*(4, 2) if squares else (256, 4), device=device),
+        )
+        lines = scale.T.repeat_interleave(128, 0) if squares else scale
+        recipe = ScalingType.BlockWise128x128 if squares else ScalingType.BlockWise1x128
+        return values, scale, recipe, values.float() * lines.repeat_interleave(128, 1)
+
+    (a, of_a, recipe_a, exact_a), (b, of_b, recipe_b, exact_b) = map(
+        operand, (squares_a, squares_b)
+    )
+
+    def product(a, b, of_a, of_b):
+        return torch.ops.aten._scaled_mm_v2(
+            a, b.T, [of_a], [recipe_a.value], [], [of_b], [recipe_b.value], [], None, torch.bfloat16
+        )
+
+    compiled = forced(product)
+    assert_near(compiled(a, b, of_a, of_b).float(), exact_a @ exact_b.T)
+    assert calls_of("_block_scaled_gemm", lambda: compiled(a, b, of_a, of_b)) == 1
+    if device == "cuda":
+        assert_near(compiled(a, b, of_a, of_b), product(a, b, of_a, of_b))
+
+
+def test_a_result_in_fp8_is_left():
+    a, one = fp8(16, 16, "cpu"), torch.ones(())
+    (left,) = explain(lambda a: torch._scaled_mm(a, a.T, one, one), a).declined
+    assert left.reason.startswith("out_dtype is torch.float8_e4m3fn")
+
+
+def test_fp32_is_taken_only_while_torch_allows_tf32(device, assert_near, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    layer = torch.nn.Linear(40, 24, device=device)
+    x, compiled = torch.randn(50, 40, device=device, requires_grad=True), forced(layer)
+
+    def step(fn):
+        result = fn(x)
+        return result, *torch.autograd.grad(result, (x, *layer.parameters()), result.detach())
+
+    exact = step(layer)
+    for precision, calls, tolerance in (
+        ("ieee", 0, 2**-18),
+        ("tf32", 3, 2**-9),
+        ("ieee", 0, 2**-18),
+    ):
+        matmul.fp32_precision = precision
+        assert_near(step(compiled), exact, tolerance)
+        assert calls_of("tf32_gemm", lambda: step(compiled)) == calls

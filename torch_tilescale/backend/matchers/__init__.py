@@ -14,12 +14,14 @@ from torch_tilescale.backend.matchers import (
     own_attention,
     own_rows,
     scaled_gemm,
+    tf32_gemm,
 )
 
 Matchers = tuple[Callable[[fx.Node], Candidate | None], ...]
 
 # These read the ATen graphs of forward and backward.
 MATCHERS: Matchers = (
+    tf32_gemm.match,
     gemm.match,
     fused_gemm.match,
     decomposed_gemm.match,

@@ -1,0 +1,66 @@
+"""Chooses and runs the TF32 GEMM's kernel."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.ops.gemm.arrangement import contiguous
+from torch_tilescale.ops.gemm.plans import example, example_layout
+from torch_tilescale.ops.planning import Operand, Product, Work, planned
+from torch_tilescale.ops.tf32_gemm.shapes import output_shape
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.family import Family
+
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.ir.nodes import Program
+
+TILES = ((128, 256), (128, 128), (64, 128), (64, 64))
+
+
+def _trace(biased: bool, aligned_output: bool, tile: tuple[int, int]) -> "Program":
+    from torch_tilescale.ops.tf32_gemm.program import tf32_program
+
+    return replace(
+        tf32_program(biased, *tile), unaligned=frozenset(() if aligned_output else ["c"])
+    )
+
+
+@functools.cache
+def _family(biased: bool, aligned_output: bool) -> Family:
+    trace = functools.partial(_trace, biased, aligned_output)
+    programs = {f"{m}x{n}": functools.partial(trace, (m, n)) for m, n in TILES}
+    return Family(["tf32_gemm", f"{biased=}", f"{aligned_output=}"], programs)
+
+
+def _batched(layout: Layout) -> Layout:
+    return layout._replace(shape=(1, *layout.shape)[-3:], strides=(0, *layout.strides)[-3:])
+
+
+def arrange(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Product:
+    result = contiguous("float32", tuple(map(example, output_shape(a, b, bias))))
+    inputs = {
+        "a": Operand.of(_batched(example_layout(a)), flipped=False),
+        "b": Operand.of(_batched(example_layout(b)), flipped=True),
+    }
+    if bias is not None:
+        inputs["bias0"] = Operand.of_row(example_layout(bias))
+    c = _batched(result)
+    (batch, m, n), k = c.shape, example(a.shape[-1])
+    sizes = {"batch": batch, "a_batch": batch, "b_batch": batch, "M": m, "N": n, "K": k}
+    return Product(inputs, c, result, Work(_family(bias is not None, c.is_aligned), sizes, "M"))
+
+
+def describe(a: Tensor, b: Tensor, bias: Tensor | None = None) -> KernelSpec | None:
+    """Works on fake tensors."""
+    return arrange(a, b, bias).describe()
+
+
+def _plan(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Callable[..., Tensor]:
+    return arrange(a, b, bias).plan(a)
+
+
+tf32_gemm = planned(_plan)
