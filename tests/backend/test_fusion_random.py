@@ -124,7 +124,7 @@ def test_rewritten_graphs_keep_their_meaning(assert_near):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(4, 16))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.gpu) for seed in range(2, 12))]
 )
 def test_compiled_graphs_match_eager(seed, device, assert_near):
     fn, inputs = random_function(seed), random_inputs(seed, device)

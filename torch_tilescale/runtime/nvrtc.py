@@ -14,6 +14,8 @@ _OPTIONS = ("--std=c++17", "--minimal", "--ptxas-options=--verbose")
 _DISTRIBUTIONS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "cuda-bindings")
 # With setmaxnreg ignored, warps do not get the registers that the schedule counted on.
 _FATAL_NOTICES = ("C7504", "C7508")
+# A long epilogue often spills a few registers, at no cost that timings show.
+_HARMLESS_SPILL_BYTES = 256
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ def compile_cubin(source: str, arch: str) -> Cubin:
         if any(code in notice for code in _FATAL_NOTICES):
             raise BuildError(f"ptxas ignored the register budgets of {name}: {notice}")
         _log.warning("Kernel %s may be slow: %s", name, notice)
-    if cubin.spill_bytes:
+    if cubin.spill_bytes > _HARMLESS_SPILL_BYTES:
         _log.warning("Kernel %s may be slow: it spills %d bytes.", name, cubin.spill_bytes)
     return cubin
 
