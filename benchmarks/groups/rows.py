@@ -129,8 +129,10 @@ def measure_compiled(
     taken = count_row_ops(calls["TileScale"])
     times = timing.compare(calls, ROUNDS)
     ours = times.pop("TileScale")
-    note = "" if taken else "left to Inductor"
-    yield Result(case, "µs", ours, times, taken=taken, left=int(not taken), note=note)
+    if taken:
+        yield Result(case, "µs", ours, times, note=f"row ops: {taken} taken")
+    else:
+        yield Result(case, "µs", ours, times, taken=0)
 
 
 CASES: Cases = {
