@@ -74,7 +74,9 @@ def test_scaled_mm(device, by_rows, randn, assert_near):
     of_x, of_w = (torch.rand(shape, device=device) + 0.5 for shape in shapes)
     args = randn(48, 160, device=device), fp8(80, 160, device), of_x, of_w, randn(80, device=device)
     compiled = forced(layer)
-    assert_near(compiled(*args), layer(*args))
+    x, w, _, _, bias = args  # Not every torch has scales for rows on the CPU.
+    exact = (x.to(w.dtype).float() @ w.float().T * of_x * of_w + bias).relu()
+    assert_near(compiled(*args), exact.bfloat16())
     assert calls_of("scaled_gemm", lambda: compiled(*args)) == 1
 
 

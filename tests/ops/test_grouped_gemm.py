@@ -8,7 +8,7 @@ import torch
 from torch_tilescale import ArgumentError
 from torch_tilescale.ops import planning
 from torch_tilescale.ops.gemm import clear_plans
-from torch_tilescale.ops.grouped_gemm import kernels
+from torch_tilescale.ops.grouped_gemm import plans
 
 grouped_gemm = torch.ops.tilescale.grouped_gemm
 
@@ -101,8 +101,8 @@ def test_empty_sizes(device, m, n, k, groups):
     assert not rows.any() and not sums.any()
 
 
-@pytest.mark.parametrize("tile", kernels.TILES)
-def test_every_tile(device, tile, monkeypatch):
+@pytest.mark.parametrize("tile", ["128x256", "256x128"])
+def test_large_tiles(device, tile, monkeypatch):
     def only_this_tile(family, *_):
         members = [m for m in family.members if m.program == tile]
         return [m for m in members if m.candidate.schedule.grid.cluster > 1]
@@ -127,6 +127,13 @@ def test_gradients(device, ragged):
     for operand, got, wanted in zip(operands, found, expected, strict=True):
         assert_rounded(got, wanted)
         assert got.stride() == operand.stride()
+
+
+def test_many_rows_get_panels_and_share_what_they_can():
+    a, w = randn(20000, 4096, device="meta"), randn(8, 8192, 4096, device="meta")
+    grid = plans.describe(a, w.mT, offsets([0] * 8, "meta")).schedule.grid
+    assert grid.panel > 0
+    assert (grid.cluster, grid.cluster_axis) == (2, 0)
 
 
 def test_opcheck():

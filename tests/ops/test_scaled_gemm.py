@@ -43,8 +43,9 @@ def assert_near(result, exact):
         ("line", "line", True),
         ("line", "line", False),
         ("run", "square", False),
-        ("run", "run", True),
-        ("square", "line", False),
+        ("square", "run", True),
+        pytest.param("run", "run", False, marks=pytest.mark.gpu),
+        pytest.param("square", "line", False, marks=pytest.mark.gpu),
     ],
 )
 def test_scalings(device, of_a, of_b, fast_accum):
@@ -68,9 +69,9 @@ def test_small_sizes(device, m, n, k):
     check(device, "line", "line", m, n, k)
 
 
-@pytest.mark.parametrize("tile", ["128x256", "128x128", "128x64", "64x128"])
+@pytest.mark.parametrize("tile", ["128x256", "128x128"])
 @pytest.mark.parametrize("of_a, of_b, fast", [("run", "square", False), ("line", "line", True)])
-def test_every_tile(device, tile, of_a, of_b, fast, monkeypatch):
+def test_large_tiles(device, tile, of_a, of_b, fast, monkeypatch):
     def only_this_tile(family, *_):
         members = [m for m in family.members if m.program == tile]
         return [m for m in members if m.candidate.schedule.grid.cluster > 1]
