@@ -53,8 +53,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "expm1": _expm1,
     "log1p": _log1p,
 }
-# These name an operand more than once.
-_REPEATING = ("abs", "min", "max", "expm1", "log1p")
+# These name an operand more than once, or would compute it in a branch.
+_REPEATING = ("abs", "min", "max", "expm1", "log1p", "where")
 
 
 def _held(term: Term, value: Value) -> Value:

@@ -207,13 +207,16 @@ def test_explain_names_what_is_fused_and_what_is_not():
     assert plain.summary.endswith("(the sin after it cannot be fused)")
 
 
-def test_a_fusion_that_would_lose_is_left():
-    def fn(x, weight, scale, shift):
-        return F.linear(x, weight) * scale + shift
-
-    shapes = (4096, 32768), (4096, 32768), (4096, 4096), (4096, 4096)
-    args = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
-    kernel, *_ = torch_tilescale.explain(fn, *args).kernels
+@pytest.mark.parametrize(
+    ("fn", "k"),
+    [
+        pytest.param(lambda x, w, s, t: F.linear(x, w) * s + t, 32768, id="no room for the ring"),
+        pytest.param(lambda x, w, s, t: F.mish(F.linear(x, w)), 768, id="long functions"),
+    ],
+)
+def test_a_fusion_that_would_lose_is_left(fn, k):
+    args = (torch.empty(4096, width, dtype=torch.bfloat16) for width in (k, k, 4096, 4096))
+    (kernel,) = torch_tilescale.explain(fn, *args).kernels
     assert kernel.summary.endswith("(its epilogue is faster as a kernel of its own)")
 
 

@@ -7,9 +7,12 @@ from dataclasses import replace
 from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.fusion.cut import Cut
 from torch_tilescale.backend.fusion.products import Product
+from torch_tilescale.ops.expression import text
+from torch_tilescale.ops.expression.rewrites import cheapened
+from torch_tilescale.ops.expression.terms import in_order
 from torch_tilescale.ops.gemm import kernels, plans, speed
 from torch_tilescale.ops.gemm.fused_arrangement import FusedArrangement
-from torch_tilescale.ops.gemm.problem import Problem
+from torch_tilescale.ops.gemm.problem import FusedVariant, Problem
 from torch_tilescale.ops.gemm.tiles import PLAIN
 
 # One of Inductor's kernels: its launch, and the bytes that it moves in a microsecond.
@@ -21,6 +24,7 @@ _SPENT = 0.75
 # The largest tile's loop is as fast with the shallower ring that an input leaves it, though the
 # estimate says otherwise. So a longer K adds nothing to the cost of its epilogue.
 _DEEPEST_COMPARED = 2048
+_BRANCHING, _POLYNOMIAL = ("expm1", "log", "log2", "log1p", "sqrt"), ("tanh", "erf")
 
 
 def epilogue_pays(
@@ -31,7 +35,7 @@ def epilogue_pays(
     rate = _L2_RATE if before.theirs * elements < _L2_BYTES else _MEMORY_RATE
     saved = (before.theirs - after.theirs) * elements / rate
     saved += _LAUNCH_MICROSECONDS * (after.theirs == 0)
-    if not _is_direct(fused):
+    if not _is_direct(fused) or _has_long_functions(problem):
         return False
     keeps_pace = kernels.choose(problem).program == PLAIN[0].name
     if keeps_pace and not any(map(speed.vendor_microseconds, plain)):
@@ -46,6 +50,14 @@ def sharing_pays(fused: FusedArrangement, products: Sequence[Product]) -> bool:
 def _is_direct(fused: FusedArrangement) -> bool:
     """The estimates know nothing of padding copies, or of unaligned stores."""
     return fused.problem.variant.aligned_output and not any(read.padding for read in fused.reads)
+
+
+def _has_long_functions(problem: Problem) -> bool:
+    """The estimates count any function as one of the hardware's. The margin covers one more that
+    has no branch."""
+    assert isinstance(problem.variant, FusedVariant)
+    ops = [term.op for term in in_order(cheapened(text.parse(problem.variant.epilogue)))]
+    return any(op in _BRANCHING for op in ops) or sum(op in _POLYNOMIAL for op in ops) > 1
 
 
 def _problems(products: Sequence[Product]) -> list[Problem]:
