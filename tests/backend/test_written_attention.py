@@ -165,6 +165,18 @@ def test_backward_needs_nothing_that_is_edited_later(form, taken, operands, rewr
     assert count_attention(lambda: compiled(*args)).forward == taken
 
 
+@pytest.mark.parametrize("edits", [False, True])
+def test_what_is_left_is_safe_from_inductors_patterns(edits, operands, assert_near):
+    def fn(q, k, v, bias):
+        out = (q @ k.mT / 8 + bias).softmax(-1) @ v
+        return out + bias.mul_(0.5)[0, 0] if edits else out
+
+    *qkv, _ = operands(grad=True)
+    bias = torch.randn(LENGTH, LENGTH).bfloat16()
+    actual = with_gradients(torch.compile(fn, backend="tilescale"), *qkv, bias.clone())
+    assert_near(actual, with_gradients(fn, *qkv, bias.clone()), tolerance=2**-5)
+
+
 def added(q, k, v, keep):
     lowest = -math.inf if q.dtype == torch.bfloat16 else torch.finfo(q.dtype).min
     return (q @ k.mT / 4 + torch.where(keep, 0.0, lowest).to(q.dtype)).softmax(-1) @ v

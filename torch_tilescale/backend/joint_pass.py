@@ -4,12 +4,12 @@ from torch import fx
 
 from torch_tilescale.backend.loss_gradient import open_loss_gradients
 from torch_tilescale.backend.mask_recovery import recover_masks
+from torch_tilescale.backend.pattern_faults import hide_softmaxes
 from torch_tilescale.backend.row_strides import allow_any_strides
-from torch_tilescale.backend.softmax_axis import hide_other_axes
 
 
 def prepare_graph(graph: fx.Graph) -> None:
-    hide_other_axes(graph)
+    hide_softmaxes(graph)
     recover_masks(graph)
     open_loss_gradients(graph)
     allow_any_strides(graph)
