@@ -131,8 +131,10 @@ class _Classifier:
         if copy.atomic:
             if not src.dtype == dst.dtype == "float32":
                 yield "TMA adds only float32 to float32"
+        elif src.dtype == dst.dtype == "float32" and copy.prefer == "tma":
+            pass  # A fragment then needs twice the staging, so it goes this way only on request.
         elif not (dst.dtype in HALF_FLOATS if src.space == "fragment" else src.dtype == dst.dtype):
-            yield "TMA stores fragments as 16-bit floats, and shared tiles without conversion"
+            yield "TMA stores fragments as 16-bit floats or float32, and converts no shared tile"
         if src.space not in ("shared", "fragment"):
             yield "it does not start from a shared tile or a fragment"
         yield from self._against_vectors(copy.dst)

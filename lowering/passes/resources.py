@@ -63,7 +63,8 @@ def staged_stores(program: Program, operations: Sequence[str], layouts: Layouts)
 
 def matrix_store_width(copy: Copy, layouts: Layouts) -> int:
     """How many columns each warp holds, if it can write this copy's fragment by strips; else 0."""
-    by_pairs = copy.atomic and copy.engine == "tma"  # Those go as they are, 8 bytes a lane.
+    # Floats that TMA takes go as they are, 8 bytes a lane.
+    by_pairs = copy.engine == "tma" and (copy.atomic or copy.prefer == "tma")
     if copy.src.buffer.space != "fragment" or not (
         copy.dst.buffer.dtype in HALF_FLOATS or by_pairs
     ):

@@ -1,4 +1,4 @@
-"""Stores of a tile that is laid out as an accumulator: 16-bit values, or floats to be added.
+"""Stores of a tile that is laid out as an accumulator: 16-bit values, or floats for TMA.
 
 Each warp holds whole strips of 16 rows, so it sends them to global memory through a staging
 buffer of its own, and never waits for another warp.
@@ -125,7 +125,7 @@ class _StagedStore:
             def address(row: Expr, column: Expr) -> Expr:
                 return self._address(row, column + square * _SIDE)
 
-            store = _store_floats if copy.atomic else _store_square
+            store = _store_square if self._size == 2 else _store_floats
             return store(site, copy, number * squares + square, address)
 
         reused = site.bounds.simplify(number >= depth) if by_tma else scalar.lift(False)

@@ -25,7 +25,8 @@ def _trace(biased: bool, aligned_output: bool, tile: tuple[int, int]) -> "Progra
     from torch_tilescale.ops.tf32_gemm.program import tf32_program
 
     return replace(
-        tf32_program(biased, *tile), unaligned=frozenset(() if aligned_output else ["c"])
+        tf32_program(biased, aligned_output, *tile),
+        unaligned=frozenset(() if aligned_output else ["c"]),
     )
 
 
@@ -51,7 +52,9 @@ def arrange(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Product:
     c = _batched(result)
     (batch, m, n), k = c.shape, example(a.shape[-1])
     sizes = {"batch": batch, "a_batch": batch, "b_batch": batch, "M": m, "N": n, "K": k}
-    return Product(inputs, c, result, Work(_family(bias is not None, c.is_aligned), sizes, "M"))
+    return Product(
+        inputs, c, result, Work(_family(bias is not None, c.suits_tma_stores), sizes, "M")
+    )
 
 
 def describe(a: Tensor, b: Tensor, bias: Tensor | None = None) -> KernelSpec | None:

@@ -5,7 +5,7 @@ import torch_tilescale as ts
 import torch_tilescale.language as T
 
 
-def square_some_rows(dtype, width):
+def square_some_rows(dtype, width, prefer):
     @T.prim_func
     def kernel(A: T.Tensor((128, 64), T.float16), C: T.Tensor((120, width), dtype), rows: T.int32):
         with T.Kernel(1):
@@ -13,14 +13,22 @@ def square_some_rows(dtype, width):
             acc = T.alloc_fragment((128, 128), T.float32)
             T.copy(A, a)
             T.gemm(a, a, acc, transpose_B=True, clear_accum=True)
-            T.copy(acc, C[3, 0], valid_rows=rows)
+            T.copy(acc, C[3, 0], valid_rows=rows, prefer_instruction=prefer)
 
     return ts.compile(kernel)
 
 
-@pytest.mark.parametrize("dtype, width", [(torch.half, 120), (torch.half, 121), (torch.float, 120)])
-def test_other_rows_keep_their_values(device, dtype, width):
-    kernel = square_some_rows(dtype, width)
+@pytest.mark.parametrize(
+    "dtype, width, prefer",
+    [
+        (torch.half, 120, None),
+        (torch.half, 121, None),
+        (torch.float, 120, None),
+        (torch.float, 120, "tma"),
+    ],
+)
+def test_other_rows_keep_their_values(device, dtype, width, prefer):
+    kernel = square_some_rows(dtype, width, prefer)
     a = torch.randint(-2, 3, (128, 64), device=device).half()
     for rows in (-(2**31), 0, 1, 16, 77, 2**31 - 1):
         c = torch.full((120, width), 999, device=device, dtype=dtype)
