@@ -27,7 +27,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, *scoring: Any) -> tuple[Tensor, Ten
         q, k, v = map(_readable, (q, k, v))
         out, statistics = kernels.forward(q, k, v, _readable_scoring(q, k, scoring))
     # Autograd would refuse in-place changes to a view that was made inside an op.
-    return out.detach(), statistics
+    return out.detach(), statistics.detach()
 
 
 def backward(

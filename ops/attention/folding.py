@@ -11,6 +11,7 @@ from torch_tilescale._torch_private import is_certain, is_known
 from torch_tilescale.ops.attention import rules
 from torch_tilescale.ops.attention.shapes import HEAD_SIZE_STEP, check, check_numbers, heads_of
 from torch_tilescale.ops.attention.variant import BLOCK
+from torch_tilescale.ops.library import is_recorded
 from torch_tilescale.runtime.executable import dtype_name
 
 _ops = torch.ops.tilescale
@@ -45,12 +46,10 @@ def capped_attention(
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
     if attn_mask is not None and attn_mask.dim() > 3 and len(batch) > 1:
         attn_mask = _fold_mask(attn_mask, batch)
-    rule, inputs = "", list[Tensor]()
-    if attn_mask is not None and has_many_queries(q):
-        attn_mask, rule, inputs = _prepare_mask(attn_mask, q.size(2), k.size(2))
+    mask, rule, inputs = _prepare_mask(attn_mask, q, k, is_recorded(q, k, v))
     # Drawn by torch's own op, the seed follows its generator through graphs and checkpoints.
     seed = torch.randint(2**62, (1,), device=q.device) if dropout_p else None
-    scoring = (seed, dropout_p, attn_mask, is_causal, scale, cap or 0.0, rule, inputs, ())
+    scoring = (seed, dropout_p, mask, is_causal, scale, cap or 0.0, rule, inputs, ())
     out: Tensor = _ops._attention_forward.default(q, k, v, *scoring)[0]
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
 
@@ -61,13 +60,22 @@ def has_many_queries(q: Tensor) -> bool:
     return not (few if isinstance(few, bool) else is_certain(few))
 
 
-def _prepare_mask(mask: Tensor, queries: int, keys: int) -> tuple[Tensor, str, list[Tensor]]:
+def _prepare_mask(
+    mask: Tensor | None, q: Tensor, k: Tensor, is_saved: bool
+) -> tuple[Tensor | None, str, list[Tensor]]:
     """The private op's mask, rule and inputs. A single row or column never becomes a square."""
-    mask = mask[(None,) * (4 - mask.dim())]
-    if is_known(mask.size(2) == 1) or is_known(mask.size(3) == 1):
-        rule, shape = rules.reading(dtype_name(mask.dtype)), [*mask.shape[:2], queries, keys]
-        return _ops._mark_tiles.default(rule, [mask], [], shape, False, mask.device), rule, [mask]
-    return _ops._pack_mask.default(mask) if mask.dtype == torch.bool else mask, "", []
+    if mask is None:
+        return None, "", []
+    mask = mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+    many, is_boolean = has_many_queries(q), mask.dtype == torch.bool
+    is_square = not (is_known(mask.size(2) == 1) or is_known(mask.size(3) == 1))
+    if many and is_square and is_boolean:
+        return _ops._pack_mask.default(mask), "", []
+    own = _ops._snapshot.default(mask) if is_saved and is_boolean else mask  # As SDPA's is.
+    if is_square or not many:
+        return own, "", []
+    rule, shape = rules.reading(dtype_name(own.dtype)), [*own.shape[:2], q.size(2), k.size(2)]
+    return _ops._mark_tiles.default(rule, [own], [], shape, False, own.device), rule, [own]
 
 
 def _fold(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:

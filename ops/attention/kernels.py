@@ -30,10 +30,11 @@ _FEW_QUERIES = {64: (64, 128), 128: (64, 128), 256: (64, 64)}
 _BACKWARD = {64: ((128, 128),) * 2, 128: ((64, 128),) * 2, 256: ((64, 64),) * 2}
 _QUERIES = {64: ((128, 128), (128, 64)), 128: ((128, 64),) * 2, 256: ((64, 32),) * 2}
 
-# One kernel serves every length, so each is chosen for these.
-_TYPICAL = {"batch": 8, "heads": 16, "key_heads": 16, "queries": 4096, "keys": 4096, "splits": 4}
-_TYPICAL |= {"mask_batch": 8, "mask_heads": 1, "mask_rows": 4160, "mask_words": 128}
-_TYPICAL |= {"lines": 32, "places": 33}
+# One kernel serves every length, so each is chosen for these. The count of tiles is odd, as it
+# often is: a cluster would then waste a block.
+_TYPICAL = {"batch": 8, "heads": 16, "key_heads": 16, "queries": 2176, "keys": 2176, "splits": 4}
+_TYPICAL |= {"mask_batch": 8, "mask_heads": 1, "mask_rows": 2210, "mask_words": 68}
+_TYPICAL |= {"lines": 17, "places": 18}
 _LEAST_KEYS_A_SPLIT = 512
 
 
@@ -50,11 +51,13 @@ def _trace(name: str, arguments: tuple[object, ...], unaligned: tuple[str, ...])
 class Kernel:
     """The kernel of `programs_<module>.<function>_program(*arguments)`, named "module.function"."""
 
-    def __init__(self, name: str, *arguments: object, unaligned: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, name: str, *arguments: object, unaligned: tuple[str, ...] = (), **typical: int
+    ) -> None:
         trace = functools.partial(_trace, name, arguments, unaligned)
         self.family = Family([f"attention.{name}", repr(arguments), *unaligned], {"": trace})
         width = next((x.width for x in arguments if isinstance(x, Variant)), 0)
-        self.sizes = _TYPICAL | {"dim": width, "value_dim": width}
+        self.sizes = _TYPICAL | {"dim": width, "value_dim": width} | typical
         self.member = self.family.best(self.sizes)
         self.run = self.family.executable_of(self.member)
 
@@ -127,8 +130,8 @@ def forward_kernel(
     tile = _FEW_QUERIES[variant.width]
     splits = min(H100.multiprocessors // (batch * heads), keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
     if splits < 2 or not _can_decode(variant):
-        return kernel("forward.forward", variant, *tile), tile, 1
-    return kernel("forward.decode", variant, *tile), tile, splits
+        return kernel("forward.forward", variant, *tile, queries=WGMMA_ROWS), tile, 1
+    return kernel("forward.decode", variant, *tile, queries=WGMMA_ROWS, batch=2), tile, splits
 
 
 def _backward_kernel(variant: Variant, deterministic: bool) -> tuple[Kernel, Tile, bool]:

@@ -49,6 +49,13 @@ _SCORING = (
     "Tensor? seed, float dropout_p, Tensor? mask, bool is_causal, float? scale, float cap, "
     "str rule, Tensor[] inputs, SymInt[] numbers"
 )
+# A copy for backward to read. A compiler would make a `clone` again from its source, which may have
+# been written to by then.
+library.define(
+    "_snapshot(Tensor mask) -> Tensor",
+    lambda mask: mask.clone(memory_format=torch.contiguous_format),
+    lambda mask: mask.new_empty(mask.shape),
+)
 library.define("_pack_mask(Tensor mask) -> Tensor", calls.pack_mask, results.new_packed_mask)
 library.define(
     "_mark_tiles(str rule, Tensor[] inputs, SymInt[] numbers, SymInt[] shape, bool is_causal, "

@@ -19,16 +19,18 @@ def new_gradient(operand: Tensor) -> Tensor:
 
 
 def new_statistics(q: Tensor) -> Tensor:
-    return q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+    """Two planes, so that each store fills whole sectors."""
+    return q.new_empty((2, *q.shape[:3]), dtype=torch.float32).movedim(0, -1)
 
 
 def new_marks(
     rule: str, inputs: Sequence[Tensor], shape: Sequence[int], device: torch.device
 ) -> Tensor:
-    """There is one row of them if the rule is the same for all queries."""
+    """There is one row of them if the rule is the same for all queries. A spare row and column
+    keep a symbolic size from being 1, which torch would guard on."""
     batch, heads, queries, keys = shape
-    rows = _blocks(queries) if varies_by_query(rule, inputs) else 1
-    return torch.empty((batch, heads, rows, _blocks(keys)), dtype=torch.int32, device=device)
+    rows = _blocks(queries) + 1 if varies_by_query(rule, inputs) else 1
+    return torch.empty((batch, heads, rows, _blocks(keys) + 1), dtype=torch.int32, device=device)
 
 
 def varies_by_query(rule: str, inputs: Sequence[Tensor]) -> bool:

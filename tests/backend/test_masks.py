@@ -154,6 +154,7 @@ def test_a_mask_is_recovered(name, device, forms, assert_near):
     "build",
     [
         lambda q, k, ids: (q[0, 0] @ k[0, 0].T > 0) & ones(q, k).tril(),
+        lambda q, k, ids: torch.where(q[0, 0] @ k[0, 0].T > 0, 0, -torch.inf).to(q.dtype),
         lambda q, k, ids: ones(k, q).tril().reshape(q.size(2), k.size(2)),
         lambda q, k, ids: ones(q, k).tril().repeat(1, 2)[:, ::2],
     ],
@@ -201,6 +202,41 @@ def test_new_lengths_build_no_kernel(device, assert_near):
         built.add(kernels.kernel.cache_info().currsize)
     assert count_attention(lambda: with_gradients(compiled, *inputs)) == (1, 1, 0, 1)
     assert len(built) == 1
+
+
+def test_one_dynamic_graph_serves_short_and_long(device, assert_near):
+    build, _ = RULES["segments"]
+
+    def model(q, k, v, ids):
+        mask = build(q, k, ids)
+        return attention(attention(q, k, v, mask), k, v, mask)
+
+    compiled = torch.compile(model, backend="tilescale", fullgraph=True, dynamic=True)
+    for lengths, stance in [((20, 30), "default"), ((200, 300), "fail_on_recompile")]:
+        inputs = [x.detach() for x in operands(device, *lengths)]
+        with torch.compiler.set_stance(stance):
+            assert_near(compiled(*inputs), model(*inputs))
+    assert count_attention(lambda: compiled(*inputs)) == (2, 0, 0, 1)
+
+
+@pytest.mark.parametrize("queries", [30, 200])
+def test_backward_sees_a_source_as_it_was_before_an_edit(queries, device, assert_near):
+    def model(q, k, v, seen):
+        out = scaled_dot_product_attention(q, k, v, ones(q, k).tril(100) & seen[:, None, None])
+        out = scaled_dot_product_attention(out, k, v, seen[:, None, None])
+        seen.fill_(True)
+        return out
+
+    *inputs, ids = operands(device, queries)
+    compiled = torch.compile(model, backend="tilescale", fullgraph=True)
+    actual, expected = (with_gradients(f, *inputs, ids > 0) for f in (compiled, model))
+    assert_near(actual, expected, tolerance=2**-5)
+
+
+def test_a_bias_over_no_keys(device):
+    q, k, v = (torch.ones(1, 2, n, 64, device=device).bfloat16() for n in (70, 0, 0))
+    compiled = torch.compile(lambda *args: attention(*args), backend="tilescale", fullgraph=True)
+    assert not compiled(q, k, v, q.new_zeros(1, 0)).any()
 
 
 def test_under_checkpointing(device, assert_near):

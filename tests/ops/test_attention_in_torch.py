@@ -186,7 +186,7 @@ def test_determinism_is_decided_when_backward_runs(leaves, kernel_calls, compile
 def test_aligned_views_and_masks_are_read_in_place(device, kernel_calls):
     packed = torch.randn(2, 50, 3, 2, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
     q, k, v = packed[:, 5:].permute(2, 0, 3, 1, 4)
-    mask = torch.rand(2, 1, 1, 45, device=device) < 0.7
+    mask = torch.randn(2, 1, 1, 45, device=device)
     out = attention(q, k, v, mask)
     grad = torch.randn_like(out)
     out.backward(grad)
@@ -194,6 +194,14 @@ def test_aligned_views_and_masks_are_read_in_place(device, kernel_calls):
     assert forward == [x.data_ptr() for x in (q, k, v)]
     assert kernel_calls[0][-1].inputs[0].data_ptr() == mask.data_ptr()
     assert backward[:5] == [x.data_ptr() for x in (grad, q, k, v, out)]
+
+
+@pytest.mark.parametrize(("queries", "rows"), [(37, 37), (70, 1), (70, 70)])
+def test_a_boolean_mask_may_be_edited_before_backward(leaves, device, queries, rows):
+    inputs, mask = leaves(queries), torch.rand(rows, 45, device=device) < 0.7
+    expected, out = with_gradients(attention(*inputs, mask), inputs), attention(*inputs, mask)
+    mask.fill_(True)
+    assert_same(with_gradients(out, inputs), expected)
 
 
 def test_only_some_operands_need_a_gradient(leaves):

@@ -47,8 +47,12 @@ class Reading(NamedTuple):
     numbers: tuple[fx.Node, ...]
 
 
+def is_square(place: Place) -> bool:
+    return {QUERY_AXIS, KEY_AXIS} <= {position.axis for position in place}
+
+
 def read_mask(mask: fx.Node, same: SameValues) -> Reading | None:
-    """None if some tensor that varies by both query and key cannot be looked into."""
+    """Whatever cannot be looked into becomes a source, even if it is square."""
     reader = _Reader(value(mask).device, same)
     result = reader.element(mask, tuple(map(Position, range(4))))
     if result is None:
@@ -90,11 +94,9 @@ class _Reader:
 
     def _element(self, node: fx.Node, place: Place) -> Term | None:
         term = self._interpret(node, place) if self._depth < _MOST_DEPTH else None
-        if {QUERY_AXIS, KEY_AXIS} <= {position.axis for position in place}:
+        # Inductor computes a small tensor once, where a kernel would do so for each tile.
+        if term and (is_square(place) or term.op == INPUT or not _reads_a_tensor(term)):
             return term
-        if term and (term.op == INPUT or all(t.op != INPUT for t in terms.in_order([term]))):
-            return term
-        # It is small, so Inductor computes it once, where a kernel would do so for each tile.
         if value(node).device != self._device:
             return None
         return self._leaf(INPUT, dtype_name(value(node).dtype), Source(node, place))
@@ -112,11 +114,11 @@ class _Reader:
     def _interpret(self, node: fx.Node, place: Place) -> Term | None:
         dtype, (namespace, _, rest) = dtype_name(value(node).dtype), str(node.target).partition(".")
         name = rest.partition(".")[0]
-        if node.op != "call_function" or namespace not in ("aten", "prims"):
+        if node.op != "call_function" or namespace not in ("aten", "prims", "tilescale"):
             return None
         if name == "lift_fresh_copy" and (literal := literal_of(node)) is not None:
             return terms.constant(dtype, literal)
-        if name == "device_put":
+        if name in ("device_put", "_snapshot"):
             return self.element(node.all_input_nodes[0], place)
         if name == "iota":
             return terms.cast(
@@ -145,6 +147,10 @@ class _Reader:
             if number != int(op == "mul"):
                 index = terms.apply(op, "int64", index, self._integer(number))
         return index
+
+
+def _reads_a_tensor(term: Term) -> bool:
+    return any(step.op == INPUT for step in terms.in_order([term]))
 
 
 def _viewed_place(name: str, node: fx.Node, place: Place) -> Place | None:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale._torch_private.aten_graphs import fake_mode_of
 from torch_tilescale.backend.candidate import value
-from torch_tilescale.backend.mask_reading import Integer, Source, read_mask
+from torch_tilescale.backend.mask_reading import Integer, Source, is_square, read_mask
 from torch_tilescale.backend.same_values import SameValues
 from torch_tilescale.ops.attention import rules
 from torch_tilescale.ops.attention.folding import has_many_queries
@@ -26,7 +27,7 @@ NEGLIGIBLE = 60000.0
 
 
 class _Recovered(NamedTuple):
-    marks: fx.Node | None
+    mask: fx.Node | None
     rule: str
     inputs: list[fx.Node]
     numbers: list[fx.Node]
@@ -38,39 +39,37 @@ def recover_masks(graph: fx.Graph) -> None:
     calls = [node for node in graph.nodes if node.target in targets]
     if not calls:
         return
-    same = SameValues(graph)
+    same, is_training = SameValues(graph), any(call.target == targets[1] for call in calls)
     made: dict[Hashable, _Recovered | None] = {}
     for call in calls:
         args: Any = call.args
         q, k = args[:2] if call.target == targets[0] else args[1:3]
         *operands, mask, is_causal, scale, cap, rule, inputs, _ = args
-        source = _as_given(mask, rule, inputs)
-        if source is None or not has_many_queries(value(q)):
-            continue
+        source = _as_given(mask, rule, inputs, has_many_queries(value(q)))
         shape = (*value(q).shape[:3], value(k).size(2))
+        if source is None or any(is_certain(size == 0) for size in shape):
+            continue
         key = same.first(source), is_causal, str(shape)
         if key not in made:
             with graph.inserting_before(call):
-                made[key] = _Builder(call, q, k).recover(source, is_causal, same)
+                made[key] = _Builder(call, q, k, is_training).recover(source, is_causal, same)
         if found := made[key]:
-            call.args = (*operands, found.marks, is_causal, scale, cap, *found[1:])
+            call.args = (*operands, found.mask, is_causal, scale, cap, *found[1:])
         else:
             call.args = (*operands, same.first(mask), *args[-6:])
         _note_arguments(call)
     graph.eliminate_dead_code()
 
 
-def _as_given(mask: fx.Node | None, rule: str, inputs: list[fx.Node]) -> fx.Node | None:
-    """The four-dimensional mask that the public op was given."""
+def _as_given(mask: fx.Node | None, rule: str, inputs: list[fx.Node], many: bool) -> fx.Node | None:
+    """The four-dimensional mask that the public op was given, unless it is best read as it is."""
     if rule:
         return inputs[0] if inputs and rule == rules.reading(text.parse(rule)[0].dtype) else None
-    if mask is not None and mask.target == ops._pack_mask.default:
+    if mask is None:
+        return None
+    if mask.target == ops._pack_mask.default:
         return mask.all_input_nodes[0]
-    return (
-        mask
-        if mask is not None and value(mask).dtype != torch.int32 and value(mask).dim() == 4
-        else None
-    )
+    return mask if many and value(mask).dtype != torch.int32 and value(mask).dim() == 4 else None
 
 
 def _note_arguments(call: fx.Node) -> None:
@@ -79,20 +78,22 @@ def _note_arguments(call: fx.Node) -> None:
 
 
 class _Builder:
-    def __init__(self, call: fx.Node, q: fx.Node, k: fx.Node) -> None:
-        self._call, self._q, self._k = call, q, k
+    def __init__(self, call: fx.Node, q: fx.Node, k: fx.Node, is_training: bool) -> None:
+        self._call, self._q, self._k, self._is_training = call, q, k, is_training
 
     def recover(self, mask: fx.Node, is_causal: bool, same: SameValues) -> _Recovered | None:
         if (reading := read_mask(mask, same)) is None:
             return None
         result = _as_boolean(simplified(reading.result))
-        if len(terms.in_order([result])) > text.MOST_STEPS // 2:  # Room for what follows.
-            return None
+        is_long = len(terms.in_order([result])) > text.MOST_STEPS // 2  # Room for what follows.
+        if is_long or any(is_square(source.place) for source in reading.sources):
+            return self._packed(mask) if result.dtype == "bool" else None
         inputs = [self._input(source) for source in reading.sources]
         if result.dtype != "bool" and not is_causal:
             highest = self._add(aten.amax.default, mask, [-1], True)
             result = _without_negligible(result, terms.leaf(INPUT, result.dtype, len(inputs)))
             inputs.append(highest)
+        inputs = list(map(self._saved, inputs))
         rule, numbers = text.write([result]), list(reading.numbers)
         if rules.divide(result)[2] is None:
             return _Recovered(None, rule, inputs, numbers)
@@ -109,6 +110,24 @@ class _Builder:
         marks = self._add(ops._mark_tiles.default, rule, inputs, numbers, shape, is_causal, device)
         _note_arguments(marks)
         return _Recovered(marks, rule, inputs, numbers)
+
+    def _packed(self, mask: fx.Node) -> _Recovered | None:
+        """For an opaque square that is added, and only hides keys."""
+        is_line = any(is_certain(size == 1) for size in value(mask).shape[2:])
+        if value(mask).dtype == torch.bool or is_line:
+            return None
+        packed = self._add(ops._pack_mask.default, self._add(aten.eq.Scalar, mask, 0))
+        _note_arguments(packed)
+        return _Recovered(packed, "", [], [])
+
+    def _saved(self, node: fx.Node) -> fx.Node:
+        """Backward follows the rule again, and by then the model may have edited its sources."""
+        if not self._is_training:
+            return node
+        snapshot = self._add(ops._snapshot.default, node)
+        snapshot.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        _note_arguments(snapshot)
+        return snapshot
 
     def _input(self, source: Source) -> fx.Node:
         """A view of the source that broadcasts to the scores."""

@@ -7,7 +7,7 @@ from torch import fx
 
 _OTHERS = (
     *("aten.full", "aten.scalar_tensor", "aten.sym_size", "aten._unsafe_view"),
-    *("prims.iota", "prims.convert_element_type", "tilescale._pack_mask"),
+    *("prims.iota", "prims.convert_element_type", "tilescale._pack_mask", "tilescale._snapshot"),
 )
 
 
