@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 from benchmarks.checks import count_products
-from torch_tilescale.backend import entry
+from torch_tilescale.backend import notices
 from torch_tilescale.backend.policy import Policy
 
 M, N, K = 40, 72, 48
@@ -104,11 +104,11 @@ def test_emulate_implies_force_and_refuses_other_values(monkeypatch):
 
 
 def test_cpu_graphs_are_left_with_one_notice(randn, check, caplog, monkeypatch):
-    monkeypatch.setattr(entry, "_notices_given", set())
-    with caplog.at_level(logging.WARNING, entry.__name__):
+    monkeypatch.setattr(notices, "_given", set())
+    with caplog.at_level(logging.WARNING, notices.__name__):
         assert check(product, randn(M, K), randn(K, N)) == (0, 1)
         assert check(product, randn(N, K), randn(K, N), options={"force": True}) == (0, 1)
-    assert [r.getMessage() for r in caplog.records if r.name == entry.__name__] == [
+    assert [r.getMessage() for r in caplog.records if r.name == notices.__name__] == [
         "TileScale leaves a graph to Inductor: the tensors are on cpu, and the kernels need a "
         "Hopper GPU (TILESCALE_EMULATE=1 runs them on the emulator)."
     ]
