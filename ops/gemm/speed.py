@@ -7,9 +7,9 @@ from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import Problem
-from torch_tilescale.ops.gemm.tiles import PLAIN, Tile, has_few_rows
+from torch_tilescale.ops.gemm.tiles import PLAIN, SKINNY, Tile, has_few_rows, is_skinny
 
-_OUR_START, _SHORTEST_STEP, _BLOCK_FLOPS = 3.5, 0.25, 6.5e6
+_OUR_START, _SHORTEST_STEP, _SKINNY_STEP, _BLOCK_FLOPS = 3.5, 0.25, 0.22, 6.5e6
 _VENDOR_START, _VENDOR_FLOPS, _VENDOR_BYTES = 6.0, 690e6, 3e6
 _NOISE = 2.0
 
@@ -20,10 +20,11 @@ def least_microseconds(problem: Problem) -> float:
     def busiest(tile: Tile) -> float:
         across = sum(ceildiv(n, tile.n) for n in (problem.n, *problem.more_n))
         rounds = ceildiv(problem.batch * ceildiv(problem.m, tile.m) * across, H100.multiprocessors)
-        step = max(2 * tile.m * tile.n * tile.k / _BLOCK_FLOPS, _SHORTEST_STEP)
+        shortest = _SKINNY_STEP if tile.turned else _SHORTEST_STEP
+        step = max(2 * tile.m * tile.n * tile.k / _BLOCK_FLOPS, shortest)
         return rounds * ceildiv(problem.k, tile.k) * step
 
-    return _OUR_START + min(map(busiest, PLAIN))
+    return _OUR_START + min(map(busiest, (SKINNY,) if is_skinny(problem) else PLAIN))
 
 
 def vendor_microseconds(problem: Problem) -> float | None:
@@ -31,4 +32,5 @@ def vendor_microseconds(problem: Problem) -> float | None:
     batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
     moved = batch * (m * k + k * n + m * n) * BYTES[problem.variant.dtype]
     time = _VENDOR_START + max(2 * batch * m * n * k / _VENDOR_FLOPS, moved / _VENDOR_BYTES)
-    return time if has_few_rows(problem) or time + _NOISE < least_microseconds(problem) else None
+    between_tiles = has_few_rows(problem) and not is_skinny(problem)
+    return time if between_tiles or time + _NOISE < least_microseconds(problem) else None

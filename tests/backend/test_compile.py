@@ -151,7 +151,8 @@ def test_cuda_graphs_replay_forward_and_backward_on_new_data(randn, assert_near)
         else:
             results = step(compiled, *args)
         assert_near(results, step(mlp, *args))
-    assert [text.count("_gemm_out.default(") for text in code] == [2, 3]
+    assert [text.count("_gemm_out.default(") for text in code] == [1, 2]
+    assert all("_fused_gemm.default(" in text for text in code)  # SiLU, and its gradient.
     assert not counters["inductor"]["cudagraph_skips"]
     # A replay launches the kernels without calling any op.
     assert count_products(lambda: step(compiled, *args)) == (0, 0)

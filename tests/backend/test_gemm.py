@@ -168,3 +168,5 @@ def test_a_small_result_with_a_long_k_is_left_to_cublas():
     (left,) = report(256, 256, 16384).declined
     assert "cuBLAS is faster" in left.reason
     assert not report(4096, 2048, 16384).declined
+    assert not report(8, 4096, 8192).declined
+    assert report(8, 512, 8192).declined and report(40, 4096, 2048).declined
