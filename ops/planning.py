@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_tilescale._torch_private import example_size, is_certain
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.ops.gemm import plans
 from torch_tilescale.ops.gemm.arrangement import Padding, readable, transposed
@@ -58,6 +59,23 @@ def check_places(op: str, **tensors: Tensor | None) -> None:
             )
 
 
+def why_not_faster(kernel: str) -> str:
+    return f"{kernel} is not measured to be faster than torch's, so only the option force takes it"
+
+
+def all_certain(*conditions: bool) -> bool:
+    """A symbolic size may be another at the next call."""
+    return all(map(is_certain, conditions))
+
+
+def would_copy(matrices: Tensor, flipped: bool | None = None) -> bool:
+    """Whether a kernel that reads them so may need a copy. Works on fake tensors."""
+    layout = (*matrices.shape, *matrices.stride(), matrices.storage_offset())
+    if None in map(example_size, layout):
+        return True
+    return Operand.of(plans.example_layout(matrices), flipped).padding is not None
+
+
 def why_refused(check: Callable[..., object], *args: object) -> str | None:
     try:
         check(*args)
@@ -92,14 +110,18 @@ class Operand:
 
 @dataclass(frozen=True)
 class Work:
-    """A family's kernel at some sizes. The size that `tokens` names varies from call to call."""
+    """A family's kernel at some sizes. The size that `tokens` names varies from call to call.
+    If `among` is given, the choice is from those."""
 
     family: Family
     sizes: Mapping[str, int]
     tokens: str
+    among: Callable[[Member], bool] | None = None
 
     @functools.cached_property
     def member(self) -> Member:
+        if self.among:
+            return self.family.rank(self.sizes, list(filter(self.among, self.family.members)))[0]
         others = tuple(pair for pair in size_class(self.sizes).items() if pair[0] != self.tokens)
         return self.family.rank(self.sizes, among=_menu(self.family, self.tokens, others))[0]
 

@@ -4,14 +4,32 @@ import functools
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from torch_tilescale.lowering.machine import H100
 from torch_tilescale.ops.scaled_gemm.variant import Variant
-from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.family import Family, Member
 
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
 
 # No tile has more rows than a block of scales, or spans part of one block and part of the next.
 TILES = ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
+_LONG_K, _MANY_WAVES = 2048, 3
+
+
+def wants_widest_tile(variant: Variant, m: int, n: int, k: int) -> bool:
+    """The estimates favour smaller tiles for a promoted sum, and those measure 5 to 20% slower
+    where the widest keeps every multiprocessor busy."""
+    rows, columns = TILES[0]
+    waves = m * n / (rows * columns * H100.multiprocessors)
+    return variant.promoted and k >= _LONG_K and waves >= _MANY_WAVES
+
+
+def is_widest(member: Member) -> bool:
+    return member.program == _name(TILES[0]) and member.candidate.schedule.grid.cluster > 1
+
+
+def _name(tile: tuple[int, int]) -> str:
+    return "x".join(map(str, tile))
 
 
 def _trace(variant: Variant, tile: tuple[int, int]) -> "Program":
@@ -24,5 +42,5 @@ def _trace(variant: Variant, tile: tuple[int, int]) -> "Program":
 @functools.cache
 def family(variant: Variant) -> Family:
     facts = (f"{name}={value}" for name, value in asdict(variant).items())
-    programs = {f"{m}x{n}": functools.partial(_trace, variant, (m, n)) for m, n in TILES}
+    programs = {_name(tile): functools.partial(_trace, variant, tile) for tile in TILES}
     return Family(["scaled_gemm", *facts], programs)

@@ -56,7 +56,8 @@ def arrange(
     )
     # Scales are too small a part of the traffic to change the choice.
     few = {f"scale_{x}_{size}": 1 for x in "ab" for size in ("steps", "blocks")}
-    work = Work(kernels.family(variant), {"M": m, "N": n, "K": k, **few}, tokens="M")
+    among = kernels.is_widest if kernels.wants_widest_tile(variant, m, n, k) else None
+    work = Work(kernels.family(variant), {"M": m, "N": n, "K": k, **few}, "M", among)
     return Product(inputs, c, c, work)
 
 

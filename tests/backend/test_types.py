@@ -50,9 +50,26 @@ def test_experts_with_a_changing_count_of_tokens(device, randn, assert_near):
 def test_small_experts_and_batches_are_left(randn):
     x, w, offs = randn(96, 72), randn(2, 136, 72), torch.tensor([7, 96], dtype=torch.int32)
     (left,) = explain(experts, x, w, offs).declined
-    assert "timed" in left.reason
+    assert "not measured to be faster" in left.reason
     (left,) = explain(experts, x.view(2, 48, 72), w, None).declined
     assert "write it as bmm" in left.reason
+
+
+@pytest.mark.parametrize("tokens, taken", [(8, 1), (200, 0), (512, 1)])
+def test_experts_are_taken_where_they_are_faster(randn, tokens, taken):
+    offs = torch.tensor([7, tokens], dtype=torch.int32)
+    report = explain(experts, randn(tokens, 64), randn(2, 1024, 64), offs)
+    assert (len(report.kernels), len(report.declined)) == (taken, 1 - taken)
+
+
+@pytest.mark.parametrize("tokens, taken", [(1, 1), (16, 1), (512, 0)])
+def test_fp8_is_taken_for_decoding(tokens, taken):
+    def layer(x, w, of_x, of_w):
+        return torch._scaled_mm(x, w.T, of_x, of_w, out_dtype=torch.bfloat16)
+
+    x, w = fp8(tokens, 64, "cpu"), fp8(4096, 64, "cpu")
+    report = explain(layer, x, w, torch.ones(tokens, 1), torch.ones(1, 4096))
+    assert (len(report.kernels), len(report.declined)) == (taken, 1 - taken)
 
 
 def fp8(lines, k, device):

@@ -5,8 +5,13 @@ from torch import fx
 
 from torch_tilescale.backend.candidate import Call, Candidate, op_name, shape_text, value
 from torch_tilescale.backend.matchers.arguments import named_arguments
-from torch_tilescale.ops.planning import why_refused
-from torch_tilescale.ops.tf32_gemm import plans, shapes, speed
+from torch_tilescale.ops.planning import why_not_faster, why_refused
+from torch_tilescale.ops.tf32_gemm import plans, shapes
+
+_WHY_SLOW = (
+    f"{why_not_faster('the TF32 kernel')}: cast the model to bf16 or fp16, or run it under "
+    "torch.autocast"
+)
 
 # The names of a, b and any bias.
 _OPERANDS = {
@@ -35,6 +40,6 @@ def match(node: fx.Node) -> Candidate | None:
             (node,), summary, "the kernel computes a @ b + bias, with no alpha or beta"
         )
     offer = why_refused(shapes.output_shape, *tensors) or Call(
-        "tf32_gemm", args, plans.describe, speed.why_slow(*tensors)
+        "tf32_gemm", args, plans.describe, _WHY_SLOW
     )
     return Candidate((node,), summary, offer)
