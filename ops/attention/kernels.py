@@ -131,7 +131,7 @@ def forward_kernel(
     splits = min(H100.multiprocessors // (batch * heads), keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
     if splits < 2 or not _can_decode(variant):
         return kernel("forward.forward", variant, *tile, queries=WGMMA_ROWS), tile, 1
-    return kernel("forward.decode", variant, *tile, queries=WGMMA_ROWS, batch=2), tile, splits
+    return kernel("forward.decode", variant, *tile), tile, splits
 
 
 def _backward_kernel(variant: Variant, deterministic: bool) -> tuple[Kernel, Tile, bool]:

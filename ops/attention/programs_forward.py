@@ -75,6 +75,14 @@ def attend(sizes: Sizes, tile: tuple[int, int], inputs: Any, at: Any, tiles: Any
     return acc, peak, log_total
 
 
+@T.macro
+def _store_statistics(peak: Any, log_total: Any, statistics: Any, line: Any, top: Any) -> None:
+    """In one loop, since two writes to one tensor would have a barrier between them."""
+    for i in T.Parallel(*peak.shape):
+        statistics[*line, top + i, 0] = peak[i]
+        statistics[*line, top + i, 1] = log_total[i]
+
+
 def forward_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
     s, tile = Sizes(variant), (tile_q, tile_k)
 
@@ -92,8 +100,7 @@ def forward_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
             tiles = key_tiles(s, scoring, top, tile)
             acc, peak, log_total = attend(s, tile, (q, k, v, scoring), (b, h, top), tiles)
             T.copy(acc, out[b, h, top, 0])
-            T.copy(peak, statistics[b, h, top : top + tile_q, 0])
-            T.copy(log_total, statistics[b, h, top : top + tile_q, 1])
+            _store_statistics(peak, log_total, statistics, (b, h), top)
 
     return attention
 
@@ -116,8 +123,7 @@ def decode_program(variant: Variant, tile_q: int, tile_k: int) -> Program:
             tiles = split * share, share
             acc, peak, log_total = attend(s, tile, (q, k, v, scoring), (b, h, 0), tiles)
             T.copy(acc, parts[b, h, split, 0, 0])
-            T.copy(peak, statistics[b, h, split, 0:tile_q, 0])
-            T.copy(log_total, statistics[b, h, split, 0:tile_q, 1])
+            _store_statistics(peak, log_total, statistics, (b, h, split), 0)
 
     return attention_decode
 

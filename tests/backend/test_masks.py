@@ -229,7 +229,9 @@ def test_backward_sees_a_source_as_it_was_before_an_edit(queries, device, assert
 
     *inputs, ids = operands(device, queries)
     compiled = torch.compile(model, backend="tilescale", fullgraph=True)
-    actual, expected = (with_gradients(f, *inputs, ids > 0) for f in (compiled, model))
+    actual = with_gradients(compiled, *inputs, ids > 0)
+    with sdpa_kernel(SDPBackend.MATH):  # Not every backend gives zeros where no key is seen.
+        expected = with_gradients(model, *inputs, ids > 0)
     assert_near(actual, expected, tolerance=2**-5)
 
 

@@ -74,8 +74,8 @@ def result_and_gradients(forward, model, inputs, autocast=False):
     out = out if torch.is_tensor(out) else out.last_hidden_state
     weights = torch.arange(out.numel(), device=out.device).view(out.shape).cos()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad((out * weights).sum(), trained, allow_unused=True)
-    return out.float(), torch.cat([x.float().flatten() for x in gradients if x is not None])
+    gradients = torch.autograd.grad((out * weights).sum(), trained, materialize_grads=True)
+    return out.float(), torch.cat([x.float().flatten() for x in gradients])
 
 
 def assert_as_accurate_as_eager(model, inputs, autocast=False):

@@ -307,3 +307,10 @@ def test_a_mask_keeps_the_overlapped_schedule(mask):
     """A list of tiles, and work that only its edges need, must not look like work on every step."""
     chosen, _, _ = kernels.forward_kernel(Variant("bfloat16", 128, mask), 8, 16, 4096, 4096)
     assert "in turns, stage offsets" in chosen.member.summary
+
+
+def test_the_forward_kernels_warpgroups_meet_only_to_take_turns():
+    """A barrier for both, once a tile, puts them in step."""
+    chosen, _, _ = kernels.forward_kernel(Variant("bfloat16", 64), 8, 16, 512, 512)
+    barriers = re.findall(r"NamedBarrier<\d+>::sync\((.*)\);", chosen.run.spec.source)
+    assert barriers and all("role_warp" in barrier for barrier in barriers)
