@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import torch_tilescale
 from benchmarks import timing
@@ -134,6 +135,22 @@ def test_training(halves, make, assert_near):
     # The gradients of halves are concatenated, which takes their pointwise work for nothing.
     assert ["_fused_gemm" in code for code in codes] == [True, not halves]
     assert count_products(lambda: step(compiled)) == (7 if halves else 9, 0)  # Each half counts.
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_gradient_of_a_maximum_finds_its_element(checkpointed, make, assert_near):
+    def scores(x, weight, scale):
+        return F.silu(F.linear(x, weight).float()) * scale.float()
+
+    def fn(*args):
+        found = checkpoint(scores, *args, use_reentrant=False) if checkpointed else scores(*args)
+        return found.amax(-1)
+
+    def step(fn):
+        return torch.autograd.grad(fn(*args).sum(), args)
+
+    args = [arg.requires_grad_() for arg in make(X, W, TILE)]
+    assert_near(step(torch.compile(fn, backend="tilescale", options={"force": True})), step(fn))
 
 
 def test_inputs_that_alias_and_are_written(make, assert_near):

@@ -25,6 +25,8 @@ aten = torch.ops.aten
 
 def fuse_epilogue(product: Product, policy: Policy) -> None:
     for region in _regions(product):
+        if any(nodes.is_compared_exactly(part.node) for part in region.products):
+            continue
         cut = best_cut(region, any_type=policy.force)
         if cut and _replace(region, cut, policy):
             return

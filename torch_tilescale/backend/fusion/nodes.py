@@ -1,6 +1,7 @@
 """What fusion needs to know about the nodes of an ATen graph."""
 
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ aten = torch.ops.aten
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _CONVERT = torch.ops.prims.convert_element_type.default
 _LIBRARY_CALLS = ("mm.", "convolution", "attention")
+# The gradients of these find the winning elements by `==`.
+_SELECTIONS = re.compile(r"\.(a?max|a?min|aminmax|\w*median|\w*_reduce)\.")
 
 
 def tensor_of(node: object) -> torch.Tensor | None:
@@ -59,6 +62,22 @@ def is_in_memory(node: fx.Node, anchor: fx.Node) -> bool:
     while is_view(node):
         node = node.all_input_nodes[0]
     return is_opaque(node) or any(is_opaque(user) or user < anchor for user in readers(node))
+
+
+def is_compared_exactly(product: fx.Node) -> bool:
+    """Whether something that Inductor computes from it may meet an `==`, here or in backward.
+
+    Inductor may compute that value twice, and would not match an epilogue's last bits.
+    """
+    seen, pending = set(), list(product.users)
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.target in (aten.eq.Tensor, aten.ne.Tensor) or _SELECTIONS.search(str(node.target)):
+            return True
+        pending += () if is_opaque(node) else node.users
+    return False
 
 
 def following(node: fx.Node) -> Iterator[fx.Node]:
