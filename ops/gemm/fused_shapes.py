@@ -12,6 +12,7 @@ from torch_tilescale.ops.gemm.shapes import broadcasts_to, has_shape, output_sha
 from torch_tilescale.runtime.executable import dtype_name
 
 MOST_PRODUCTS, MOST_INPUTS, MOST_RESULTS = 2, 6, 4
+MOST_RESULT_BYTES = 16  # For each element. The smallest tile holds no more in its registers.
 MOST_SIDE_BY_SIDE = 4
 
 Shape = tuple[int, ...]
@@ -25,6 +26,8 @@ def fused_results(
     _check_count("b", b, 1, MOST_PRODUCTS)
     _check_count("inputs", inputs, 0, MOST_INPUTS)
     _check_count("the epilogue's return", results, 1 + joined, MOST_RESULTS)
+    if (size := sum(BYTES[result.dtype] for result in results)) > MOST_RESULT_BYTES:
+        raise refusal(f"the results take {size} bytes an element; the most is {MOST_RESULT_BYTES}")
     shape, *others = (output_shape(a, operand, None) for operand in b)
     if len(shape) > 3:
         raise refusal(f"the product has shape {shape}; it must have 2 or 3 dimensions")

@@ -146,6 +146,7 @@ REFUSED = {
     "inputs has 7 items": (fused_gemm, A, [B], [R] * 7, RESIDUAL),
     "return has 1 items; it must have from 2": (fused_gemm, A, [B], [R], RESIDUAL, True),
     "must have one type": (fused_gemm, A, [B], [], text.write([P, terms.cast("bool", P)]), True),
+    "24 bytes an element": (fused_gemm, A, [B], [], text.write([terms.cast("int64", P)] * 3)),
     "must broadcast": (fused_gemm, A, [B], [zeros(8, 2)], RESIDUAL),
     "must be one of": (fused_gemm, A, [B], [R.to(torch.complex64)], RESIDUAL),
     "they must have one": (fused_gemm, A, [B, zeros(16, 8)], [], GATED),

@@ -15,7 +15,7 @@ from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.fusion.region import Region, whole_of
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.ops.expression import terms, text
-from torch_tilescale.ops.gemm.fused_shapes import MOST_INPUTS, MOST_RESULTS
+from torch_tilescale.ops.gemm.fused_shapes import MOST_INPUTS, MOST_RESULT_BYTES, MOST_RESULTS
 
 # The kernel's own traffic is partly hidden behind its product.
 _EXPOSED = 0.5
@@ -131,6 +131,7 @@ def _fits(region: Region, cut: Cut) -> bool:
     products = {terms.leaf(terms.INPUT, "float32", n) for n in range(len(region.seeds))}
     return (
         len(results) <= MOST_RESULTS
+        and sum(BYTES[term.dtype] for term in results) <= MOST_RESULT_BYTES
         and len(order) <= text.MOST_STEPS // 2  # Rewriting may add steps.
         and sum(term in region.inputs for term in order) <= MOST_INPUTS
         and any(products <= set(terms.in_order([result])) for result in results)
