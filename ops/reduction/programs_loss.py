@@ -10,7 +10,6 @@ import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.reduction.programs_shared import (
     INFINITY,
-    LARGEST,
     LOG2_E,
     Block,
     Exponentials,
@@ -76,13 +75,16 @@ def _share(s: Sizes, weight: Any, label: Any, ignored: Any) -> Any:
     return T.if_then_else(label == ignored, 0.0, T.float32(weight[label] if s.has("weight") else 1))
 
 
-def _anchor(picked: Any) -> Any:
-    """Smoothing sums the logits' gaps below the target's, since large logits would swamp a sum."""
-    return T.max(T.float32(picked), -LARGEST)
+def _widening(weights: Any, old_peak: Any, peak: Any) -> Any:
+    """What a higher peak adds to a weighted sum of the gaps below it."""
+    return T.if_then_else(weights == 0, 0, weights * (peak - old_peak))
 
 
 def forward_program(variant: Variant, smooth: bool) -> Program:
-    """Gives each row's `loss`, or for `total_program` to add up, its loss and share in `parts`."""
+    """Gives each row's `loss`, or for `total_program` to add up, its loss and share in `parts`.
+
+    Smoothing sums the logits' gaps below the peak, so that no large terms have to cancel.
+    """
     s = Sizes(variant)
 
     @T.prim_func
@@ -103,7 +105,7 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
             block, values, terms = Block(s, number, group, x, offset), s.tile(), s.tile()
             labels = T.alloc_fragment(block.shape[0], T.int64)
             picked = T.alloc_fragment(block.shape[0], x.dtype)
-            gaps, weights = s.row_values(2)
+            gaps, weights, old_peak = s.row_values(3)
             gains = s.column_values("weight")
             s.spread(values)
 
@@ -111,7 +113,7 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
                 labels[i] = target[group, block.top + i]
                 if smooth:
                     gaps[i] = 0
-                    weights[i] = 0 if s.has("weight") else s.width
+                    weights[i] = 0
 
             sums = Exponentials(block, scale)
             for step in range(block.steps):
@@ -119,21 +121,29 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
                 block.load(x, left, values)
                 for i in T.Parallel(block.shape[0]):  # Its wait for the label hides behind that.
                     picked[i] = x[group, block.top + i, labels[i]]
-                if smooth and s.has("weight"):
-                    T.copy(weight[left], gains)
-                    for i, j in T.Parallel(*block.shape):
-                        terms[i, j] = gains[j]
-                    T.reduce_sum(terms, weights, dim=1, clear=False)
                 if smooth:
-                    block.pad(values, left, lambda i: _anchor(picked[i]))
-                    for i, j in T.Parallel(*block.shape):
-                        gap = _anchor(picked[i]) - values[i, j]
-                        terms[i, j] = gap * gains[j] if s.has("weight") else gap
-                    T.reduce_sum(terms, gaps, dim=1, clear=False)
+                    T.copy(sums.own_peak, old_peak)
                 sums.add(values, left, terms)
+                if smooth:
+                    for i in T.Parallel(block.shape[0]):
+                        gaps[i] += _widening(weights[i], old_peak[i], sums.own_peak[i])
+                        if not s.has("weight"):
+                            weights[i] += block.columns_inside(left)
+                    if s.has("weight"):
+                        T.copy(weight[left], gains)
+                        for i, j in T.Parallel(*block.shape):
+                            terms[i, j] = gains[j]
+                        T.reduce_sum(terms, weights, dim=1, clear=False)
+                    for i, j in T.Parallel(*block.shape):
+                        gap = sums.own_peak[i] - values[i, j]
+                        terms[i, j] = gap * gains[j] if s.has("weight") else gap
+                    block.pad(terms, left, lambda _: 0)
+                    T.reduce_sum(terms, gaps, dim=1, clear=False)
             sums.finish()
             if smooth:
-                T.cluster_reduce([gaps, weights] if s.has("weight") else gaps, "sum")
+                for i in T.Parallel(block.shape[0]):
+                    gaps[i] += _widening(weights[i], sums.own_peak[i], sums.peak[i])
+                T.cluster_reduce([gaps, weights], "sum")
 
             for i in T.Parallel(block.shape[0]):
                 row, label, peak = block.top + i, labels[i], sums.peak[i]
@@ -148,8 +158,7 @@ def forward_program(variant: Variant, smooth: bool) -> Program:
                     mass = share
                     if smooth:
                         each = smoothing / s.width
-                        at_anchor = (peak - _anchor(picked[i])) * scale + log_total
-                        everyone = weights[i] * at_anchor + gaps[i] * scale
+                        everyone = weights[i] * log_total + gaps[i] * scale
                         value = (1 - smoothing) * value + each * everyone
                         mass = (1 - smoothing) * share + each * weights[i]
                     value = T.if_then_else(label == ignored, 0, value)

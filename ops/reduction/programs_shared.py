@@ -100,6 +100,10 @@ class Block:
         """The end of a row is the likeliest to be still in L2."""
         return self.left(self.steps - 1 - step)
 
+    def columns_inside(self, left: Any) -> Any:
+        """How many of the tile's columns lie in the row."""
+        return T.max(T.min(left + self.shape[1], self.sizes.width) - T.max(left, 0), 0)
+
     def load(self, tensor: Any, left: Any, tile: Any) -> None:
         T.copy(tensor[self.group, self.top, left], tile, disable_tma=True)
 

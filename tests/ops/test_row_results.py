@@ -201,6 +201,19 @@ def test_cross_entropy_options(device, reduction, weighted, smoothing):
     check(loss, x, target)
 
 
+@crossed("width, weighted", [50, 70001], [True, False], every=1)
+def test_smoothing_with_a_masked_target(device, width, weighted):
+    x, weight = torch.randn(4, width, device=device), torch.rand(width, device=device)
+    masked = slice(0, width * 2 // 3)
+    x[:, masked] = torch.tensor([[-1e9], [torch.finfo(FP32).min], [-math.inf], [-1e4]], device=device)  # fmt: skip
+    weight[masked] = 0
+    arguments = x, torch.tensor([1, 2, 3, width - 1], device=device), weight if weighted else None
+    actual, expected = (
+        ops.cross_entropy(*arguments, reduction="none", label_smoothing=0.1) for ops in (OPS, F)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
 @pytest.mark.parametrize("shape", [(50,), (3, 19, 6, 7), (2, 40001)])
 def test_cross_entropy_of_other_shapes(device, shape):
     dim = int(len(shape) > 1)
