@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.profiler import ProfilerActivity, profile
 
 from torch_tilescale import explain
@@ -155,6 +156,112 @@ def test_what_only_resembles_a_norm_keeps_its_meaning(fn, operands, rewritten, a
     args, compiled = operands(), rewritten(fn, "cpu")
     assert_near(with_gradients(compiled, *args), with_gradients(fn, *args))
     assert "norm" not in our_ops(lambda: compiled(*args))
+
+
+def hooked_residual(x, y, w, t):
+    total = x + y
+    hidden = F.rms_norm(total, (WIDTH,))
+    total.register_hook(lambda grad: grad * 3)
+    return hidden + total
+
+
+def hooked_logits(x, y, w, t):
+    logits = x[0].float()
+    loss = F.cross_entropy(logits, t[0])
+    logits.register_hook(lambda grad: grad * 3)
+    return loss
+
+
+def gradient_of_scaled(x, y, w, t):
+    scaled = x * 2
+    return torch.autograd.grad(scaled.logsumexp(-1).sum(), scaled)[0] + y
+
+
+def second_derivative(x, y, w, t):
+    (first,) = torch.autograd.grad((x * y).softmax(-1).square().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), x)[0] + w
+
+
+def tangent(x, y, w, t):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), y.detach())
+        return forward_ad.unpack_dual(dual.softmax(-1)).tangent + w
+
+
+def idle_cast_without_gradients(x, y, w, t):
+    weights = x.softmax(-1)
+    with torch.no_grad():
+        weights = weights.to(x.dtype)
+    return weights * y
+
+
+def scaled_without_gradients(x, y, w, t):
+    hidden = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+    with torch.no_grad():
+        hidden.mul_(w)
+    return hidden * y
+
+
+def viewed_without_gradients(x, y, w, t):
+    with torch.no_grad():
+        logits = x.view(-1, WIDTH)
+    return F.cross_entropy(logits, t.view(-1)) + x.sum() * 0.01
+
+
+def detached_later(x, y, w, t):
+    hidden = F.rms_norm(x, (WIDTH,))
+    total = hidden + y
+    return total + hidden.detach_()
+
+
+def squared_in_an_alias(x, y, w, t):
+    wide = x.detach().float()
+    variance = wide.contiguous().pow_(2).mean(-1, keepdim=True)
+    return wide * torch.rsqrt(variance + 1e-6) + y
+
+
+def squeezed_later(x, y, w, t):
+    rows = x.detach()[None].clone()
+    total = rows.sum(2)
+    rows += 1
+    rows.squeeze_(0)
+    return total + w, rows
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(hooked_residual, hooked_logits, gradient_of_scaled, second_derivative, tangent),
+        *(idle_cast_without_gradients, scaled_without_gradients, viewed_without_gradients),
+        *(detached_later, squared_in_an_alias, squeezed_later),
+    ],
+)
+def test_what_happens_beside_the_data_flow_is_kept(fn, operands, rewritten, assert_near):
+    if fn in (hooked_residual, hooked_logits) and torch.__version__ < "2.13":
+        pytest.skip("a hook on an intermediate result breaks the graph")
+    args = operands()
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        actual = with_gradients(rewritten(fn, "cpu"), *args)
+    assert_near(actual, with_gradients(fn, *args))
+
+
+def test_a_tensor_like_the_result_has_its_strides(operands, rewritten):
+    def fn(x, y, w, t):
+        hidden = t5_norm(x.transpose(0, 1), y, w, t)
+        return hidden.reshape(-1), torch.ones_like(hidden)
+
+    args = operands()
+    assert rewritten(fn, "cpu")(*args)[1].stride() == fn(*args)[1].stride()
+
+
+def test_any_int64_can_be_ignored(operands, rewritten, assert_near):
+    def fn(x, y, w, t):
+        return F.cross_entropy(x[0], t[0], ignore_index=2**63 - 1)
+
+    args, compiled = operands(), rewritten(fn, "cpu")
+    args[3][0, 1] = 2**63 - 1
+    assert_near(compiled(*args), fn(*args))
+    assert our_ops(lambda: compiled(*args)) == {"cross_entropy"}
 
 
 def test_one_graph_serves_every_length(device, operands, assert_near):

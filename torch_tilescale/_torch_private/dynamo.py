@@ -89,6 +89,29 @@ def example_number(number: torch.SymInt | torch.SymFloat) -> float | None:
     return None if hint is None else float(hint)
 
 
+def switches_gradients(node: fx.Node) -> bool:
+    """Whether it turns gradients on or off. Dynamo leaves out a switch that changes nothing."""
+    modes = torch.autograd.grad_mode
+    switches = torch._C._set_grad_enabled, modes._enter_inference_mode, modes._exit_inference_mode
+    return node.target in switches
+
+
+def watches_gradient(node: fx.Node) -> bool:
+    """Whether it sees or changes the gradients of its inputs."""
+    return node.target is torch.autograd.grad or "register_hook" in _function_name(node)
+
+
+def needs_other_derivatives(node: fx.Node) -> bool:
+    """Whether it starts forward-mode differentiation, or prepares a double backward."""
+    if node.target is torch.autograd.grad:
+        return bool((*node.args[4:], node.kwargs.get("create_graph"))[0])
+    return _function_name(node) == "_make_dual"
+
+
+def _function_name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
 def wants_eager_random(settings: Mapping[str, object]) -> bool:
     """Whether Inductor, with these settings over its own, draws the numbers that eager would."""
     from torch._inductor import config

@@ -8,7 +8,7 @@ from torch import fx
 
 from torch_tilescale._torch_private import dynamo, example_size, is_certain
 from torch_tilescale.backend import matchers
-from torch_tilescale.backend.candidate import Call, Candidate, value
+from torch_tilescale.backend.candidate import Call, Candidate, called, value
 from torch_tilescale.backend.matchers import (
     cross_entropy,
     encoder_layer,
@@ -48,6 +48,7 @@ BEFORE_AUTOGRAD: tuple[matchers.Matchers, ...] = (
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl")
 _CONTROL_FLOW_REASON = "torch's control flow needs gradients with the strides that torch gives them"
 _RANDOM_REASON = "fallback_random asks for eager's random numbers, and the kernel draws its own"
+_DERIVATIVE_REASON = "the graph uses forward-mode or second derivatives, and the op has neither"
 
 
 def take_before_autograd(
@@ -59,7 +60,10 @@ def take_before_autograd(
     """Replaces what the policy takes, in sub-graphs too, and gives `record` what it leaves.
     What is taken is reported from the ATen graphs, which show the kernels that run."""
     may_draw = not dynamo.wants_eager_random(inductor_settings or {})
-    for part, in_control_flow in _parts(module):
+    parts = list(_parts(module))
+    nodes = (node for part, _ in parts for node in part.graph.nodes)
+    needs_other_derivatives = any(map(dynamo.needs_other_derivatives, nodes))
+    for part, in_control_flow in parts:
         changed = follow_writes(part.graph)
         for candidate in _candidates(part.graph):
             reason = policy.why_left(candidate)
@@ -67,6 +71,8 @@ def take_before_autograd(
                 reason = reason or _RANDOM_REASON
             if in_control_flow and any(map(_is_trained, candidate.nodes)):
                 reason = reason or _CONTROL_FLOW_REASON
+            if needs_other_derivatives:
+                reason = reason or _DERIVATIVE_REASON
             if reason is None:
                 _replace(part.graph, candidate)
                 changed = True
@@ -150,10 +156,14 @@ def _standing_in(old: fx.Node, result: Any) -> Any:
     return result.permute(order).contiguous().permute(back)
 
 
+def _takes_strides(user: fx.Node) -> bool:
+    return called(user) == "stride" or called(user).endswith("_like")
+
+
 def _order_before_copy(result: fx.Node) -> list[int] | None:
     """The order of its axes, if its one use is to be permuted into a contiguous tensor."""
     user = only_reader(result)
-    if user is None:
+    if user is None or any(map(_takes_strides, result.users)):
         return None
     if first := permutation(user):
         then = _order_before_copy(user)

@@ -98,7 +98,9 @@ def _called(node: fx.Node) -> _Loss | None:
     smoothing, ignored = constant(made["label_smoothing"] or 0), constant(made["ignore_index"])
     if smoothing is None or ignored is None:
         return None
-    options = int(ignored), smoothing, _REDUCTIONS[made["reduction"]]
+    # A float cannot hold every int64.
+    ignore_index = made["ignore_index"] if isinstance(made["ignore_index"], int) else int(ignored)
+    options = ignore_index, smoothing, _REDUCTIONS[made["reduction"]]
     return _Loss(logits, dim, made["target"], nodes, made["weight"], *options)
 
 
