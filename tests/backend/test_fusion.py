@@ -189,6 +189,18 @@ def test_a_comparison_sees_the_rounded_value(make):
     assert torch.equal(mask, y > 1)
 
 
+def test_a_threshold_keeps_the_element_that_it_came_from(device, make):
+    def fn(x, weight, logits):
+        scores = logits.sigmoid()
+        keep = scores >= scores.topk(4, dim=0).values[-1:]
+        return F.linear(x, weight) * keep
+
+    compiled = torch.compile(fn, backend="tilescale", options={"force": True})
+    for _ in range(60):
+        result = compiled(*make((S, K), W), torch.randn(S, 1, device=device))
+        assert result.any(-1).sum() == 4
+
+
 def test_dynamic_sizes_and_a_misaligned_input(make, assert_near):
     def fn(x, gate, up, tile):
         return swiglu(x, gate, up) + tile

@@ -18,6 +18,7 @@ TAKEN = {
     "baddbmm": (torch.baddbmm, (3, 1, N), (3, M, K), (3, K, N)),
     "odd sizes": (torch.mm, (33, 21), (21, 19)),
     "expanded operand": (lambda a, b: a.expand(M, K) @ b, (1, K), (K, N)),
+    "the maximum of a doubled product": (lambda a, b: ((p := a @ b) + p).amax(), (M, K), (K, N)),
     "direct op": (lambda a, b: torch.ops.tilescale.gemm(a, b), (2, M, K), (K, N)),
 }
 
@@ -170,3 +171,13 @@ def test_a_small_result_with_a_long_k_is_left_to_cublas():
     assert not report(4096, 2048, 16384).declined
     assert not report(8, 4096, 8192).declined
     assert report(8, 512, 8192).declined and report(40, 4096, 2048).declined
+
+
+def test_the_maximum_of_a_sum_finds_its_element(device, randn, assert_near):
+    def fn(a, b, addend):
+        return (a @ b + addend).amax(-1)
+
+    args = [randn(*shape, device=device, grad=True) for shape in ((M, K), (K, N), (M, N))]
+    compiled = torch.compile(fn, backend="tilescale", options={"disable": ["rows"]})
+    (gradient,) = torch.autograd.grad(compiled(*args).sum(), args[2])
+    assert_near(gradient.sum(-1), torch.ones(M, device=device, dtype=torch.bfloat16))

@@ -16,7 +16,7 @@ from torch_tilescale.backend.candidate import value
 from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.fusion.products import Product
 from torch_tilescale.backend.matchers.gemm import is_sized
-from torch_tilescale.lowering.dtypes import BYTES
+from torch_tilescale.lowering.dtypes import BYTES, is_float
 from torch_tilescale.ops.expression import terms
 from torch_tilescale.ops.expression.terms import Term
 from torch_tilescale.runtime.executable import dtype_name
@@ -174,7 +174,9 @@ class Region:
             return None
         read = functools.partial(self._read_outside, groups=groups, depth=depth)
         term = self._translate(node, read)
-        return term if term and (len(node.users) == 1 or len(self.tiles([term])) < 2) else None
+        if term is None or _may_jump(term):
+            return None
+        return term if len(node.users) == 1 or len(self.tiles([term])) < 2 else None
 
     def _leaf(self, read: Input) -> Term | None:
         tensor = value(read.node)
@@ -187,6 +189,13 @@ class Region:
         term = next((term for term, known in self.inputs.items() if known == read), new)
         self.inputs[term] = read
         return term
+
+
+def _may_jump(term: Term) -> bool:
+    """Whether it tests a float that we would compute with other last bits than Inductor does, as
+    in `sigmoid(x) >= sigmoid(x).topk(k).values`."""
+    floats = (part for part in terms.in_order([term]) if is_float(part.dtype))
+    return not is_float(term.dtype) and any(part.args and part.op != "cast" for part in floats)
 
 
 def _any_value(node: fx.Node) -> Term | None:

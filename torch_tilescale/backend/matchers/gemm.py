@@ -13,6 +13,7 @@ from torch_tilescale.backend.candidate import (
     shape_text,
     value,
 )
+from torch_tilescale.backend.fusion.nodes import is_compared_exactly, same_sizes
 from torch_tilescale.ops import gemm
 from torch_tilescale.ops.gemm import plans, speed
 
@@ -85,9 +86,9 @@ def _added_row(product: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     if not isinstance(row, fx.Node) or not isinstance(row.meta.get("val"), torch.Tensor):
         return None
     bias, result = value(row), value(product)
-    fits = (
-        (bias.dtype, bias.device) == (result.dtype, result.device)
-        and bias.dim() == 1
-        and is_certain(bias.size(0) == result.size(-1))
-    )
-    return (add, row) if fits else None
+    if row is product or (bias.dtype, bias.device) != (result.dtype, result.device):
+        return None
+    is_row = bias.dim() == 1 and is_certain(bias.size(0) == result.size(-1))
+    # Inductor would round any such sum in an addmm. Unrounded, it never equals its own maximum.
+    must_round = is_compared_exactly(add) and same_sizes(value(add).shape, result.shape)
+    return (add, row) if is_row or must_round else None
