@@ -117,7 +117,8 @@ class Reduce(RowFunction):
             x, result = ctx.saved_tensors
             values, result = x.float() * ctx.scale, result.unsqueeze(-1)
             if ctx.kind == "amax":
-                ties = values == result
+                # A compiler may make x again, rounded otherwise, and then nothing equals `result`.
+                ties = values == values.amax(-1, keepdim=True)
                 flow = flow / ties.sum(-1, keepdim=True) * ties
             else:
                 flow = flow * (values - result).exp()

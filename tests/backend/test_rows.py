@@ -333,3 +333,15 @@ def test_long_rows_between_products_are_taken(reasons):
         return F.linear(x, w).view(2, 256, -1).log_softmax(-1)
 
     assert reasons(fn, large(512, 64), large(50257, 64)) == []
+
+
+def test_a_maximum_of_values_that_backward_computes_again(device, randn, assert_near):
+    """Unrounded there, none of them equals the maximum that forward found."""
+
+    def fn(x, y):
+        return (x * y).float().amax(-1)
+
+    x, y = (randn(3, WIDTH, device=device, grad=True) for _ in range(2))
+    compiled = torch.compile(fn, backend="tilescale", options={"force": True})
+    assert_near(with_gradients(compiled, x, y), with_gradients(fn, x, y))
+    assert our_ops(lambda: compiled(x, y)) == {"reduce"}
