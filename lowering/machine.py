@@ -48,7 +48,7 @@ class Machine:
     store_latency: float = 250.0
     gemm_latency: float = 120.0
     sync_latency: float = 20.0
-    # The warps that keep a scheduler busy between a loop's gemms. This one is fitted to attention.
+    # The warps that keep a scheduler busy under turns with stage offsets. Fitted to attention.
     busy_warps_in_turns: float = 1.6
     # The exponent of the norm by which limits combine; infinity would take the worst alone.
     overlap: float = 3.9

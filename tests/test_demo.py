@@ -21,7 +21,7 @@ def test_runs_on_the_emulator(no_hopper, capsys):
     main(["demo"])
     output = capsys.readouterr().out
     assert "on the emulator" in output
-    assert "TileScale takes 10 of 10 candidate operations" in output
+    assert "TileScale takes 10 of 14 candidate operations" in output  # The rest are norms.
     assert output.endswith("The result matches eager.\n")
 
 
@@ -35,7 +35,7 @@ def test_fails_when_the_kernels_are_wrong(no_hopper, monkeypatch):
 def test_times_three_contenders_on_the_gpu(capsys):
     main(["demo"])
     output = capsys.readouterr().out
-    assert "TileScale takes 20 of 20 candidate operations" in output
+    assert "TileScale takes 20 of 28 candidate operations" in output
     rows = [line.split() for line in output.splitlines()[-3:]]
     assert [row[0] for row in rows] == ["TileScale", "Inductor", "eager"]
     assert all(float(row[1]) > 0 for row in rows)

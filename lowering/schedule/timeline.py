@@ -11,7 +11,7 @@ from torch_tilescale.lowering.machine import WARPGROUP_WARPS, Machine
 from torch_tilescale.lowering.schedule.events import Event, unroll
 from torch_tilescale.lowering.schedule.model import WSSync, WSSyncKind, WSTurn
 from torch_tilescale.lowering.schedule.outline import Node
-from torch_tilescale.lowering.schedule.plan import Plan, Side
+from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten
 from torch_tilescale.lowering.schedule.shared_memory import STAGING_SLOT_BYTES
 
 Unit = Literal["tensor cores", "arithmetic", "loads", "stores"]
@@ -79,10 +79,14 @@ class _Simulation:
         }
         self._ends = [0.0] * tiles
         self._actors = []
+        self._staggered: set[str] = set()
         for name, role in plan.roles.items():
             events = [event for event in unroll(plan.steps[name], trips) if event.step.body is None]
             syncs = (event.step.entry for event in events if isinstance(event.step.entry, WSSync))
             self._spans.update(s.pipeline for s in syncs if s.kind is WSSyncKind.CONSUMER_WAIT)
+            has_offsets = any(step.node and step.lag for step in flatten(plan.steps[name]))
+            if self._members[name] > 1 and has_offsets:
+                self._staggered.add(name)
             count = max(role.teams, self._takers[name])
             for member in range(count):
                 mine = range(member % role.teams, tiles, role.teams)
@@ -213,7 +217,7 @@ class _Simulation:
         warps = self._plan.roles[actor.role].team_warps * share
         cycles = max(work.instructions * share / machine.lanes, 0.0 if tensor else shared)
         # One warp cannot issue every cycle, so a scheduler needs two to stay busy.
-        needed = machine.busy_warps_in_turns if self._members[actor.role] > 1 else 2
+        needed = machine.busy_warps_in_turns if actor.role in self._staggered else 2
         slowdown = max(1.0, needed * WARPGROUP_WARPS / warps)
         began, now = (
             now,
