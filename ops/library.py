@@ -13,6 +13,7 @@ from torch_tilescale._torch_private import (
     in_forward_mode_ad,
     only_backend_remains,
 )
+from torch_tilescale.runtime.errors import ArgumentError
 
 # Plain `define` and `impl` cost a few microseconds a call; `torch.library.custom_op` costs tens.
 _LIBRARY: Any = torch.library.Library("tilescale", "DEF")
@@ -54,6 +55,15 @@ def is_recorded(*values: object) -> bool:
         isinstance(value, torch.Tensor) and value.requires_grad for value in values
     )
     return wanted or in_forward_mode_ad()
+
+
+def why_refused(check: Callable[..., object], *args: object) -> str | None:
+    """The error that `check` raises, less its op's name, or None."""
+    try:
+        check(*args)
+    except ArgumentError as error:
+        return str(error).partition(": ")[2]
+    return None
 
 
 def autocast_like_matmul(name: str) -> None:

@@ -76,14 +76,6 @@ def would_copy(matrices: Tensor, flipped: bool | None = None) -> bool:
     return Operand.of(plans.example_layout(matrices), flipped).padding is not None
 
 
-def why_refused(check: Callable[..., object], *args: object) -> str | None:
-    try:
-        check(*args)
-    except ArgumentError as error:
-        return str(error).partition(": ")[2]
-    return None
-
-
 @dataclass(frozen=True)
 class Operand:
     """A tensor as a kernel has it. `flipped` says that its last two dimensions have changed

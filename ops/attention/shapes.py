@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_tilescale._torch_private import is_expected, is_known
+from torch_tilescale.ops.library import why_refused
 from torch_tilescale.runtime.errors import ArgumentError
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -27,11 +28,7 @@ def why_unsupported(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, scale: float | None = None
 ) -> str | None:
     """Why `attention` would refuse these arguments, or None. Works on fake tensors."""
-    try:
-        check(q, k, v, attn_mask, scale)
-    except ArgumentError as error:
-        return str(error).removeprefix("attention: ")
-    return None
+    return why_refused(check, q, k, v, attn_mask, scale)
 
 
 def check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Leading:

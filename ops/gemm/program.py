@@ -18,15 +18,11 @@ from torch_tilescale.ops.gemm.problem import (
     Variant,
 )
 from torch_tilescale.ops.gemm.tiles import Tile
+from torch_tilescale.ops.tensor_types import strided
 
 
 def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
     return pair[::-1] if flipped else pair
-
-
-def _strided(name: str, dtype: str, *shape: Any) -> Any:
-    strides = [T.dynamic(f"{name}_{stride}") for stride in ("step", "pitch")[: len(shape) - 1]]
-    return T.StridedTensor(shape, (*strides, 1), dtype)
 
 
 def _layer(tensor: Any, z: Any) -> Any:
@@ -65,9 +61,9 @@ def gemm_program(variant: Variant, tile: Tile) -> Program:
     (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
 
-    A = _strided("a", dtype, a_batch, *_stored(flip_a, M, K))
-    B = _strided("b", dtype, b_batch, *_stored(flip_b, K, N))
-    C = _strided("c", dtype, batch, M, N)
+    A = strided("a", dtype, a_batch, *_stored(flip_a, M, K))
+    B = strided("b", dtype, b_batch, *_stored(flip_b, K, N))
+    C = strided("c", dtype, batch, M, N)
     Row = T.Tensor(N, dtype)
     Strided = T.StridedTensor((batch, M, N), T.dynamic("bias_z, bias_m, bias_n"), dtype)
     Bias = Row if variant.bias == "row" else Strided
@@ -121,16 +117,16 @@ def fused_program(variant: FusedVariant, tile: Tile) -> Program:
     spreads = [spread for spread, _ in variant.inputs]
     batch, a_batch, M, N, K = T.dynamic("batch, a_batch, M, N, K")
 
-    A = _strided("a", dtype, a_batch, *_stored(flip_a, M, K))
+    A = strided("a", dtype, a_batch, *_stored(flip_a, M, K))
     B = [
-        _strided(f"b{index}", dtype, T.dynamic(f"b{index}_batch"), *_stored(flip_b, K, N))
+        strided(f"b{index}", dtype, T.dynamic(f"b{index}_batch"), *_stored(flip_b, K, N))
         for index in range(variant.products)
     ]
     X = [
-        _strided(f"x{index}", its_dtype, T.dynamic(f"x{index}_batch"), *_along(spread, M, N))
+        strided(f"x{index}", its_dtype, T.dynamic(f"x{index}_batch"), *_along(spread, M, N))
         for index, (spread, its_dtype) in enumerate(variant.inputs)
     ]
-    C = [_strided(f"c{index}", result.dtype, batch, M, N) for index, result in enumerate(results)]
+    C = [strided(f"c{index}", result.dtype, batch, M, N) for index, result in enumerate(results)]
 
     @T.macro
     def operand() -> Any:
@@ -207,10 +203,10 @@ def side_by_side_program(variant: SideBySideVariant, tile: Tile) -> Program:
     widths = [T.dynamic(f"N{index or ''}") for index in range(variant.products)]
     *starts, columns = itertools.accumulate((T.ceildiv(N, tile_n) for N in widths), initial=0)
 
-    A = _strided("a", dtype, *_stored(flip_a, M, K))
-    B = [_strided(f"b{i}", dtype, *_stored(flip_b, K, N)) for i, N in enumerate(widths)]
+    A = strided("a", dtype, *_stored(flip_a, M, K))
+    B = [strided(f"b{i}", dtype, *_stored(flip_b, K, N)) for i, N in enumerate(widths)]
     Bias = [T.Tensor(T.dynamic(f"bias{i}_n"), dtype) for i in range(len(B) * variant.biased)]
-    C = [_strided(f"c{i}", dtype, M, N) for i, N in enumerate(widths)]
+    C = [strided(f"c{i}", dtype, M, N) for i, N in enumerate(widths)]
 
     def load(b_tile: Any, step: Any, b: Any, n: Any) -> None:
         T.copy(b[_stored(flip_b, step, n * tile_n)], b_tile)

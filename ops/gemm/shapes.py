@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_tilescale._torch_private import is_expected, is_known
+from torch_tilescale.ops.library import why_refused
 from torch_tilescale.runtime.errors import ArgumentError
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -11,11 +12,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 
 def why_unsupported(a: Tensor, b: Tensor, bias: Tensor | None = None) -> str | None:
     """Why `gemm(a, b, bias)` would be refused, or None. Works on fake tensors."""
-    try:
-        output_shape(a, b, bias)
-    except ArgumentError as error:
-        return str(error).removeprefix("gemm: ")
-    return None
+    return why_refused(output_shape, a, b, bias)
 
 
 def output_shape(a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[int, ...]:

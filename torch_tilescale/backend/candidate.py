@@ -1,7 +1,7 @@
 """What a matcher finds in a graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,12 +98,26 @@ def lift_value(arg: Any) -> Any:
     return found.detach() if isinstance(found, torch.Tensor) else found
 
 
+def same_sizes(left: Iterable[Any], right: Iterable[Any]) -> bool:
+    """Whether they are equal whatever the dynamic sizes are. Adds no guard."""
+    left, right = tuple(left), tuple(right)
+    return len(left) == len(right) and all(
+        map(_torch_private.is_certain, map(operator.eq, left, right))
+    )
+
+
 def called(node: fx.Node) -> str:
     """`reshape` for `x.reshape` and `torch.reshape` in Dynamo's graph. Empty for others' code."""
     if node.op == "call_method":
         return str(node.target)
     name = getattr(node.target, "__name__", "")
     return name if node.target in (getattr(torch, name, None), operator.getitem) else ""
+
+
+def as_traced(node: fx.Node) -> Any:
+    """A node's meta tensor or integer, with plain sizes."""
+    found: Any = value(node)
+    return _with_typical_sizes(found) if isinstance(found, torch.Tensor) else _traced(found)
 
 
 def _with_typical_sizes(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale._torch_private.aten_graphs import literal_of
 from torch_tilescale.backend import pointwise
-from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.candidate import lift_value, same_sizes, value
 from torch_tilescale.backend.same_values import SameValues
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.ops.expression import terms
@@ -109,7 +109,7 @@ class _Reader:
     def _integer(self, number: Any) -> Term:
         if isinstance(number, fx.Node) and isinstance(number.meta["val"], torch.SymInt):
             return self._leaf(NUMBER, "int64", number)
-        return terms.constant("int64", _example(number))
+        return terms.constant("int64", lift_value(number))
 
     def _interpret(self, node: fx.Node, place: Place) -> Term | None:
         dtype, (namespace, _, rest) = dtype_name(value(node).dtype), str(node.target).partition(".")
@@ -127,7 +127,7 @@ class _Reader:
         if name in ("copy", "slice_scatter"):
             source = node.args[1]
             assert isinstance(source, fx.Node)
-            whole = name == "copy" or _equal(value(source).shape, value(node).shape)
+            whole = name == "copy" or same_sizes(value(source).shape, value(node).shape)
             term = self.element(source, place) if whole else None
             return term and terms.cast(dtype, term)
         if (viewed := _viewed_place(name, node, place)) is not None:
@@ -175,7 +175,7 @@ def _viewed_place(name: str, node: fx.Node, place: Place) -> Place | None:
             [dim for dim, size in enumerate(x.shape) if not is_certain(size == 1)]
             for x in (old, new)
         )
-        if not _equal([old.shape[d] for d in long_old], [new.shape[d] for d in long_new]):
+        if not same_sizes([old.shape[d] for d in long_old], [new.shape[d] for d in long_new]):
             return None
         moved = dict(zip(long_old, long_new, strict=True))
         return tuple(place[moved[dim]] if dim in moved else Position() for dim in range(old.dim()))
@@ -184,18 +184,8 @@ def _viewed_place(name: str, node: fx.Node, place: Place) -> Place | None:
     dim, start = dim % old.dim(), start or 0
     if isinstance(start, int) and start < 0 and isinstance(old.shape[dim], int):
         start = max(start + old.shape[dim], 0)
-    if step != 1 or not is_certain(_example(start) >= 0):
+    if step != 1 or not is_certain(lift_value(start) >= 0):
         return None
     axis, starts = Position() if name == "select" else place[dim]
     moved_to = Position(axis, starts if start == 0 else (*starts, start))
     return (*place[:dim], moved_to, *place[dim + (name == "slice") :])
-
-
-def _example(number: Any) -> Any:
-    return number.meta["val"] if isinstance(number, fx.Node) else number
-
-
-def _equal(left: Any, right: Any) -> bool:
-    return len(left) == len(right) and all(
-        is_certain(a == b) for a, b in zip(left, right, strict=True)
-    )

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale._torch_private.aten_graphs import fake_mode_of
-from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.candidate import lift_value, value
 from torch_tilescale.backend.mask_reading import Integer, Source, is_square, read_mask
 from torch_tilescale.backend.same_values import SameValues
 from torch_tilescale.ops.attention import rules
@@ -136,7 +136,7 @@ class _Builder:
             for start in starts:
                 node = self._add(aten.slice.Tensor, node, dim, start)
             length = 1 if axis is None else self._size(axis)
-            if not is_certain(value(node).size(dim) == _example(length)):
+            if not is_certain(value(node).size(dim) == lift_value(length)):
                 node = self._add(aten.slice.Tensor, node, dim, 0, length)
         axes = [position.axis for position in place]
         if fixed := [dim for dim, axis in enumerate(axes) if axis is None]:
@@ -158,15 +158,11 @@ class _Builder:
     def _add(self, target: Any, *args: Any) -> fx.Node:
         node = self._call.graph.call_function(target, args)
         with fake_mode_of(value(self._q)):
-            node.meta["val"] = target(*fx.map_arg(args, _example))
+            node.meta["val"] = target(*fx.map_arg(args, value))
         for fact in ("stack_trace", "partitioner_tag"):
             if fact in self._call.meta:
                 node.meta[fact] = self._call.meta[fact]
         return node
-
-
-def _example(arg: Integer) -> Any:
-    return arg.meta["val"] if isinstance(arg, fx.Node) else arg
 
 
 def _as_boolean(result: Term) -> Term:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from torch_tilescale._torch_private import dynamo, is_certain, is_plain_fake
+from torch_tilescale._torch_private import dynamo, is_plain_fake
 from torch_tilescale.backend.candidate import called, value
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -100,12 +100,6 @@ def step(node: object) -> Step:
 
 def is_tensor(arg: object) -> bool:
     return isinstance(arg, fx.Node) and isinstance(arg.meta.get("example_value"), Tensor)
-
-
-def same_sizes(left: Iterable[int], right: Iterable[int]) -> bool:
-    """Whether they are equal whatever the dynamic sizes are. Adds no guard."""
-    left, right = tuple(left), tuple(right)
-    return len(left) == len(right) and all(map(is_certain, map(operator.eq, left, right)))
 
 
 def constant(arg: object) -> float | None:

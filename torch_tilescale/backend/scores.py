@@ -10,8 +10,8 @@ from torch import fx
 
 from torch_tilescale._torch_private.dynamo import rounded
 from torch_tilescale.backend import row_forms
-from torch_tilescale.backend.candidate import value
-from torch_tilescale.backend.normal_form import constant, is_tensor, same_sizes, step
+from torch_tilescale.backend.candidate import same_sizes, value
+from torch_tilescale.backend.normal_form import constant, is_tensor, step
 from torch_tilescale.backend.products import Product, product
 
 # Bounds the search, which tries both sides of each sum.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.candidate import same_sizes, value
 from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.fusion.region import Region, whole_of
 from torch_tilescale.lowering.dtypes import BYTES
@@ -142,7 +142,7 @@ def _fits(region: Region, cut: Cut) -> bool:
 def _is_contiguous(node: fx.Node) -> bool:
     tensor, step = value(node), 1
     for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
-        if not (nodes.same_sizes([size], [1]) or nodes.same_sizes([stride], [step])):
+        if not (same_sizes([size], [1]) or same_sizes([stride], [step])):
             return False
         step *= size
     return True

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from torch_tilescale._torch_private import inductor
-from torch_tilescale.backend.candidate import op_name, value
+from torch_tilescale.backend.candidate import op_name, same_sizes, value
 from torch_tilescale.backend.fusion import gains, nodes
 from torch_tilescale.backend.fusion.cut import Cut, best_cut, unfused
 from torch_tilescale.backend.fusion.products import Product, siblings
@@ -43,7 +43,7 @@ def _regions(product: Product) -> Iterator[Region]:
     if halves := halves_of(product):
         yield Region([product], halves)
     for other in siblings(product)[:1]:
-        if nodes.same_sizes(value(product.b).shape, value(other.b).shape):
+        if same_sizes(value(product.b).shape, value(other.b).shape):
             yield Region([product, other])
     yield Region([product])
 

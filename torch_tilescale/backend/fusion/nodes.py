@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale._torch_private import is_certain
+from torch_tilescale.backend.candidate import same_sizes
 
 aten = torch.ops.aten
 
@@ -23,11 +23,6 @@ _SELECTIONS = re.compile(r"\.(a?max|a?min|aminmax|\w*median|\w*_reduce)\.")
 def tensor_of(node: object) -> torch.Tensor | None:
     found = node.meta.get("val") if isinstance(node, fx.Node) else None
     return found if isinstance(found, torch.Tensor) else None
-
-
-def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    first, second = tuple(first), tuple(second)
-    return len(first) == len(second) and all(map(is_certain, map(operator.eq, first, second)))
 
 
 def is_view(node: fx.Node) -> bool:

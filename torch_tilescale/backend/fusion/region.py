@@ -12,7 +12,7 @@ from torch import fx
 
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale.backend import pointwise
-from torch_tilescale.backend.candidate import value
+from torch_tilescale.backend.candidate import same_sizes, value
 from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.fusion.products import Product
 from torch_tilescale.backend.matchers.gemm import is_sized
@@ -117,7 +117,7 @@ class Region:
         if node.target == aten.alias.default:
             return own[0]
         shapes = (value(x).shape for x in node.all_input_nodes if x in self.members)
-        if not all(nodes.same_sizes(shape, tensor.shape) for shape in shapes):
+        if not all(same_sizes(shape, tensor.shape) for shape in shapes):
             return None
         if not nodes.is_pointwise(node):
             return None
@@ -138,7 +138,7 @@ class Region:
                 group.insert(0, rest.pop())
             groups.insert(0, tuple(group))
         groups.insert(0, tuple(rest))
-        return tuple(groups) if nodes.same_sizes(map(math.prod, groups), self.shape) else None
+        return tuple(groups) if same_sizes(map(math.prod, groups), self.shape) else None
 
     def _translate(self, node: fx.Node, read: pointwise.Reader) -> Term | None:
         # Arithmetic in float64 would take longer than the product.
@@ -218,7 +218,7 @@ def _variation(tensor: torch.Tensor, groups: _Groups) -> tuple[bool, ...] | None
         own, dims = [d for d in dims[: len(group)] if not is_certain(d[0] == 1)], dims[len(group) :]
         whole = is_certain(math.prod(size for size, _ in own) == math.prod(group))
         steps = [size * stride for size, stride in own[1:]]
-        if own and not (whole and nodes.same_sizes(steps, (stride for _, stride in own[:-1]))):
+        if own and not (whole and same_sizes(steps, (stride for _, stride in own[:-1]))):
             return None
         varies.append(bool(own))
         innermost = own[-1][1] if own else innermost
@@ -233,13 +233,13 @@ def whole_of(half: fx.Node) -> fx.Node:
 def halves_of(product: Product) -> list[fx.Node]:
     """The left and right halves of the product's columns, if the graph takes them apart."""
     n = value(product.node).size(-1)
-    has_row = product.bias is None or nodes.same_sizes(value(product.bias).shape, [n])
+    has_row = product.bias is None or same_sizes(value(product.bias).shape, [n])
     if not isinstance(n, int) or n % 2 or not has_row:
         return []
     views = [user for user in product.node.users if user.target in nodes.RESHAPES]
     for whole in (product.node, *views):
         shape, found = value(whole).shape, {}
-        if not nodes.same_sizes(shape[-1:], [n]):
+        if not same_sizes(shape[-1:], [n]):
             continue
         parts = (part for user in whole.users for part in (user, *user.users))
         for part in filter(nodes.is_view, parts):
@@ -254,8 +254,8 @@ def _start_of_half(part: fx.Node, whole: fx.Node) -> int | None:
     tensor, (*outer, n) = nodes.tensor_of(part), value(whole).shape
     if tensor is None or part.target not in (operator.getitem, aten.slice.Tensor):
         return None
-    if whole_of(part) is not whole or not nodes.same_sizes(tensor.shape, [*outer, n // 2]):
+    if whole_of(part) is not whole or not same_sizes(tensor.shape, [*outer, n // 2]):
         return None
     start = tensor.storage_offset() - value(whole).storage_offset()
-    plain = is_certain(tensor.stride(-1) == 1) and nodes.same_sizes(value(whole).stride()[-1:], [1])
+    plain = is_certain(tensor.stride(-1) == 1) and same_sizes(value(whole).stride()[-1:], [1])
     return next((at for at in (0, n // 2) if plain and is_certain(start == at)), None)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_tilescale._torch_private import inductor
-from torch_tilescale.backend.candidate import shape_text, value
+from torch_tilescale.backend.candidate import same_sizes, shape_text, value
 from torch_tilescale.backend.fusion import gains, nodes
 from torch_tilescale.backend.fusion.products import Product, siblings
 from torch_tilescale.backend.matchers.fused_gemm import SUMMARY
@@ -45,5 +45,5 @@ def fuse_siblings(first: Product, policy: Policy) -> None:
 
 def _suits(product: Product) -> bool:
     shape = value(product.node).shape
-    has_row = product.bias is None or nodes.same_sizes(value(product.bias).shape, shape[1:])
+    has_row = product.bias is None or same_sizes(value(product.bias).shape, shape[1:])
     return len(shape) == 2 and has_row

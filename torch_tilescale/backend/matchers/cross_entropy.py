@@ -7,8 +7,8 @@ from typing import Any
 from torch import fx
 
 from torch_tilescale.backend import row_forms, row_speed
-from torch_tilescale.backend.candidate import Candidate, Lift, value
-from torch_tilescale.backend.normal_form import constant, is_tensor, same_sizes, step
+from torch_tilescale.backend.candidate import Candidate, Lift, same_sizes, value
+from torch_tilescale.backend.normal_form import constant, is_tensor, step
 from torch_tilescale.backend.products import permutation
 from torch_tilescale.backend.row_calls import RowCall, Scaled, absorbable, before_scaling
 from torch_tilescale.backend.row_forms import binary, is_widening, over_rows, through

@@ -10,10 +10,11 @@ from torch_tilescale.backend.candidate import (
     Candidate,
     dtype_name,
     op_name,
+    same_sizes,
     shape_text,
     value,
 )
-from torch_tilescale.backend.fusion.nodes import is_compared_exactly, same_sizes
+from torch_tilescale.backend.fusion.nodes import is_compared_exactly
 from torch_tilescale.ops import gemm
 from torch_tilescale.ops.gemm import plans, speed
 

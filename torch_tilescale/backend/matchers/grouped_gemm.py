@@ -6,7 +6,7 @@ from torch import fx
 from torch_tilescale.backend.candidate import Call, Candidate, dtype_name, shape_text, value
 from torch_tilescale.backend.matchers.arguments import named_arguments, why_strides_differ
 from torch_tilescale.ops.grouped_gemm import plans, shapes, speed
-from torch_tilescale.ops.planning import why_refused
+from torch_tilescale.ops.library import why_refused
 
 _NAMES = {
     "aten._grouped_mm.default": "_grouped_mm",

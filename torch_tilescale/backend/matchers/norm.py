@@ -10,14 +10,13 @@ from torch import fx
 
 from torch_tilescale._torch_private import is_certain
 from torch_tilescale.backend import row_speed
-from torch_tilescale.backend.candidate import Candidate, Lift, value
+from torch_tilescale.backend.candidate import Candidate, Lift, same_sizes, value
 from torch_tilescale.backend.normal_form import (
     FLOATS,
     constant,
     is_tensor,
     only_reader,
     readers,
-    same_sizes,
     step,
 )
 from torch_tilescale.backend.row_calls import RowCall

@@ -4,18 +4,21 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from torch_tilescale._torch_private import example_size
-from torch_tilescale.backend.candidate import Call, Candidate, dtype_name, shape_text, value
+from torch_tilescale.backend.candidate import (
+    Call,
+    Candidate,
+    as_traced,
+    dtype_name,
+    shape_text,
+    value,
+)
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.ops.attention import calls
 from torch_tilescale.ops.attention.scoring import scoring_of
 
 ops = torch.ops.tilescale
-
-# Stands for a size that depends on a tensor's data.
-_TYPICAL_SIZE = 1024
 
 
 def match(node: fx.Node) -> Candidate | None:
@@ -36,21 +39,8 @@ def match(node: fx.Node) -> Candidate | None:
 def _describe(args: tuple[fx.node.Argument, ...], backward: bool) -> KernelSpec | None:
     from torch_tilescale.ops.attention import kernels
 
-    traced: Any = fx.map_arg(args, _as_traced)
+    traced: Any = fx.map_arg(args, as_traced)
     q, k, v, *scoring = traced
     if calls.any_empty(q, k, v):
         return None
     return kernels.describe(q, k, v, scoring_of(q, k, *scoring), backward)
-
-
-def _as_traced(node: fx.Node) -> Any:
-    found = node.meta["val"]
-    if not isinstance(found, Tensor):
-        return _size(found)
-    shape, strides = list(map(_size, found.shape)), list(map(_size, found.stride()))
-    return torch.empty_strided(shape, strides, dtype=found.dtype, device="meta")
-
-
-def _size(size: int) -> int:
-    known = example_size(size)
-    return _TYPICAL_SIZE if known is None else known

@@ -17,7 +17,7 @@ from torch_tilescale.backend.candidate import (
     value,
 )
 from torch_tilescale.backend.matchers.arguments import named_arguments
-from torch_tilescale.ops.planning import why_refused
+from torch_tilescale.ops.library import why_refused
 from torch_tilescale.ops.scaled_gemm import plans, shapes, speed
 from torch_tilescale.ops.scaled_gemm.op import from_recipes
 

@@ -17,11 +17,12 @@ from torch_tilescale.backend.candidate import (
     Lift,
     dtype_name,
     lift_value,
+    same_sizes,
     shape_text,
     value,
 )
 from torch_tilescale.backend.matchers import sdpa
-from torch_tilescale.backend.normal_form import is_symbolic, is_tensor, readers, same_sizes, step
+from torch_tilescale.backend.normal_form import is_symbolic, is_tensor, readers, step
 from torch_tilescale.backend.products import Axes, Operand, Product, arranged, permutation, product
 from torch_tilescale.backend.regions import cannot_be_saved, is_private, why_unsafe
 from torch_tilescale.backend.repeated_heads import before_repeat
