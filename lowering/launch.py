@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.sizes import Size
+from torch_tilescale.lowering.source_lines import SourceLines
 
 if TYPE_CHECKING:
     from torch_tilescale.lowering.schedule.choice import Choice
@@ -83,6 +84,7 @@ class KernelSpec:
     `cluster`. A kernel whose `schedule.grid.persistent` is set is right with any positive number
     of clusters, so launch no more than the GPU holds at once. `choice` is filled in for reports.
     `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
+    `lines` leads from `source` back to the tile program.
     """
 
     name: str
@@ -98,3 +100,4 @@ class KernelSpec:
     schedule: WSSchedule
     choice: "Choice | None" = None
     clustered_axes: tuple[tuple[Size, int], ...] = ()
+    lines: SourceLines = ()

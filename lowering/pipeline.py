@@ -26,6 +26,7 @@ from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.passes.placement import PLACEMENT
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
@@ -61,6 +62,7 @@ ANALYSES: tuple[Pass, ...] = (
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
     expose_buffers,  # the program's own synchronization lists what it may be guarding
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
+    *PLACEMENT,  # every fragment is used in ways that one layout can serve
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine
 )
@@ -111,9 +113,11 @@ def emit(program: Program) -> KernelSpec:
         *((tensor, PointerArg(tensor.name)) for tensor in tensors if tensor.name in addressed),
         *((number, ScalarArg(number.name, scalar.dtype_of(number))) for number in numbers),
     ]
+    source, lines = print_cuda(program, [variable for variable, _ in arguments])
     return KernelSpec(
         name=program.name,
-        source=print_cuda(program, [variable for variable, _ in arguments]),
+        source=source,
+        lines=lines,
         arch=program.arch,
         params=tuple(_parameter(program, param) for param in program.params),
         args=tuple(arg for _, arg in arguments),

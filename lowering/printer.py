@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.ir import nodes, scalar, walk
 from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.source_lines import MARK, SourceLines, take_marks
 
 _COMMENT = "ts_comment"
 _PRINT_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 _environment = threading.Lock()
 
 
-def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> str:
+def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> tuple[str, SourceLines]:
     printer = _Printer(program)
     function = printer.function(params)
     target = tvm.target.Target({"kind": "cuda", "arch": H100.arch})
@@ -44,7 +46,8 @@ def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> str:
     text = text.replace("void ", f"void {bounds} ", 1)
     text = re.sub(rf"{_COMMENT}\((\d+)\);", lambda m: f"// {printer.comments[int(m[1])]}", text)
     text = re.sub(r"\b(\w+)_ptr\b", lambda m: m[1] if m[1] in printer.arrays else m[0], text)
-    return "\n\n".join(['#include "tilescale.cuh"', *program.helpers, text.strip()]) + "\n"
+    text = "\n\n".join(['#include "tilescale.cuh"', *program.helpers, text.strip()]) + "\n"
+    return take_marks(text, printer.places)
 
 
 @contextlib.contextmanager
@@ -88,11 +91,13 @@ class _Printer:
 
     def __init__(self, program: Program) -> None:
         self._program, self._bounds = program, Bounds(program)
-        self._names = Names([program.name, _COMMENT, "condval"])
+        self._names = Names([program.name, _COMMENT, MARK, "condval"])
         self._variables: dict[Var, Var] = {}
         self._buffers: dict[str, Var] = {}
         self.comments: list[str] = []
         self.arrays: set[str] = set()
+        self.places: list[Location] = []
+        self._within, self._marked = program.where, False
 
     def function(self, params: Sequence[Buffer | Var]) -> Any:
         signature, declarations = [], []
@@ -156,7 +161,25 @@ class _Printer:
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(list(statements))
 
     def _body(self, body: Body) -> list[Any]:
-        return [new for stmt in body for new in self._statement(stmt)]
+        return [new for stmt in body for new in self._located(stmt)]
+
+    def _located(self, stmt: Stmt) -> list[Any]:
+        """A statement with no line of its own has that of the one around it."""
+        outer, marks = self._within, []
+        self._within = where = stmt.where or outer
+        prints = not isinstance(stmt, (nodes.Group, nodes.Role, nodes.Comment))
+        if where and prints and not (self._marked and self.places[-1] == where):
+            marks = [tirx.Evaluate(scalar.call("void", MARK, len(self.places)))]
+            self.places.append(where)
+            self._marked = True
+        count = len(self.places)
+        # Control can reach a loop's body, or leave a block, from a line other than the last.
+        if isinstance(stmt, (nodes.For, nodes.While)):
+            self._marked &= all(s.where in (None, where) for s in walk.walk([stmt]))
+        printed = self._statement(stmt)
+        self._marked &= not prints or len(self.places) == count
+        self._within = outer
+        return marks + printed
 
     def _comment(self, text: str) -> Any:
         # A line break or a final backslash in a user's name would carry on into the code.
@@ -180,6 +203,7 @@ class _Printer:
                 return [tirx.AllocBuffer(array)]
             case nodes.If():
                 condition, body = expr(stmt.condition), sequence(self._body(stmt.body))
+                self._marked &= all(s.where in (None, self._within) for s in walk.walk([stmt]))
                 rest = self._body(stmt.otherwise)
                 return [tirx.IfThenElse(condition, body, sequence(rest) if rest else None)]
             case nodes.For():

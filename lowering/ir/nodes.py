@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Engine = Literal["tma", "cp_async", "sync"]
 # A NaN loses to a number in "max" and "min", and wins in their other forms.
-Operator = Literal["sum", "max", "min", "max_or_nan", "min_or_nan"]
+Operator = Literal["sum", "max", "min", "max_or_nan", "min_or_nan", "and", "or", "xor"]
 # The primitive that reads a TryCancel's answer.
 CANCELLED_BLOCK = "cancelled_block"
 
@@ -268,11 +268,13 @@ class Gemm(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Parallel(Stmt):
-    """`key` names the loop in the table of layouts."""
+    """`key` names the loop in the table of layouts. Where no fragment decides its layout, each
+    thread takes `run` neighbouring iterations at a time, if that is given."""
 
     axes: tuple[Var, ...]
     extents: tuple[int, ...]
     body: Body
+    run: int | None = None
 
     @property
     def key(self) -> str:

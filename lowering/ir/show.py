@@ -96,7 +96,8 @@ def _heading(stmt: Stmt) -> str:
         stages = "" if stmt.stages is None else f" stages={stmt.stages}"
         return f"for {stmt.var.name} in {stmt.kind}{show_value(tuple(limits))}{stages}"
     if isinstance(stmt, Parallel):
-        return f"for {show_value(stmt.axes)} in parallel{show_value(stmt.extents)}"
+        run = f" run={stmt.run}" if stmt.run else ""
+        return f"for {show_value(stmt.axes)} in parallel{show_value(stmt.extents)}{run}"
     if isinstance(stmt, (If, While)):
         return f"{type(stmt).__name__.lower()} {show_expr(stmt.condition)}"
     fields = (

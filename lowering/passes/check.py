@@ -67,18 +67,9 @@ def _check_body(
     for stmt in body:
         if in_parallel and isinstance(stmt, (*TILE_OPERATIONS, Signalling)):
             raise ProgramError("A T.Parallel loop can hold only scalar statements.", stmt.where)
-        elements = _elements(program, stmt)
         certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
-        for region in walk.regions(stmt) + elements:
+        for region in walk.regions(stmt) + _elements(program, stmt):
             _check_inside(bounds, stmt, region, certain)
-            by_element = in_parallel or _is_lone_value(stmt, region)
-            allowed = by_element if region in elements else region.is_whole
-            if region.buffer.space == "fragment" and not allowed:
-                raise ProgramError(
-                    f"{region.buffer.name} is spread over the threads, so it is used either whole "
-                    "or by element inside T.Parallel.",
-                    stmt.where,
-                )
         _check_target(program, stmt)
         if isinstance(stmt, (Copy, Scan, RemoteCopy)):
             _check_copy(stmt)
@@ -90,13 +81,6 @@ def _check_body(
             _check_atomic(stmt)
         parallel = in_parallel or isinstance(stmt, Parallel)
         _check_body(program, bounds, walk.children(stmt), parallel, _taken_inside(stmt, taken))
-
-
-def _is_lone_value(stmt: Stmt, element: Region) -> bool:
-    """Every thread can hold a fragment of one element, and so can read it anywhere."""
-    buffer = element.buffer
-    is_stored = isinstance(stmt, Store) and stmt.buffer is buffer
-    return buffer.space == "fragment" and buffer.whole().size == 1 and not is_stored
 
 
 def _taken_inside(stmt: Stmt, taken: Mapping[Var, range]) -> Mapping[Var, range]:
@@ -184,7 +168,7 @@ def _check_reduce(reduce: Reduce) -> None:
             f"A reduction gives numbers, and {dst.buffer.name} is bool.", reduce.where
         )
     kept = (*src.extents[:dim], 1, *src.extents[dim + 1 :])
-    in_place = dst.buffer is src.buffer and src.buffer.space == "fragment"
+    in_place = dst.buffer is src.buffer and src.buffer.space == "fragment" and src.is_whole
     if in_place or dst.shape != tuple(extent for extent in kept if extent != 1):
         raise ProgramError(
             f"Reducing {src.buffer.name}{src.extents} along dimension {dim} needs another tile of "

@@ -28,15 +28,10 @@ from torch_tilescale.lowering.ir.nodes import (
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.ir.show import show_expr
 from torch_tilescale.lowering.launch import ALIGNMENT
-from torch_tilescale.lowering.layout.fragment import (
-    FragmentLayout,
-    accumulator,
-    coalesced,
-    left_operand,
-    warpgroup_split,
-)
+from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
 from torch_tilescale.lowering.layout.written import among
-from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
+from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.passes.anchors import product_layouts, widened
 
 # Up to this length, a row is quicker in one warp than it is with a barrier between several.
 _SHORT_ROW = 128
@@ -133,15 +128,11 @@ class _Inference:
 
     def _from_its_columns(self, key: str) -> FragmentLayout | None:
         """A fragment that meets a product in some of its columns is a wider accumulator."""
-        groups = self._threads // WARPGROUP
         for loop in self._loops:
             layout = self._layouts.get(loop.key)
-            if layout is None or warpgroup_split(layout) != (groups, 1):
-                continue
             for buffer, *_ in fragment_accesses(self._program, loop):
-                shape = buffer.extents
-                if buffer.name == key and shape[:-1] == loop.extents[:1] and shape[-1] % 8 == 0:
-                    return accumulator(shape[0], shape[1], groups, 1)
+                if layout and buffer.name == key and (wider := widened(layout, buffer.extents)):
+                    return wider
         return None
 
     def _obey(self, name: str) -> None:
@@ -159,6 +150,8 @@ class _Inference:
         for stmt in walk.walk(_outside_loops(self._program)):
             for name in sorted(walk.loaded(walk.expressions(stmt)).intersection(touched)):
                 if (buffer := self._program.buffers[name]).space == "fragment":
+                    if buffer.whole().size > 1:
+                        raise LayoutError(f"{name} is spread over the threads.", stmt.where)
                     self._fix(name, coalesced(buffer.extents, self._threads, 1), stmt.where)
 
     def _vector(self, key: str) -> int:
@@ -196,37 +189,12 @@ class _Inference:
         self._origins.setdefault(key, where)
 
     def _anchor(self, gemm: Gemm) -> None:
-        m, n, k = gemm.mnk
-        groups, spare = divmod(self._threads, WARPGROUP)
-        if spare:
-            raise LayoutError(
-                f"T.gemm needs a multiple of {WARPGROUP} threads, and has {self._threads}.",
-                gemm.where,
-            )
-        b = gemm.b.buffer.shared_layout
-        column_step = 8 if gemm.transpose_b else b.slab_columns
-        splits = [
-            (down, groups // down)
-            for down in range(groups, 0, -1)
-            if groups % down == 0
-            and m % (WGMMA_ROWS * down) == 0
-            and (down == groups or n % (groups // down * column_step) == 0)
-        ]
-        if gemm.split:
-            splits = [s for s in splits if s == ((groups, 1) if gemm.split == "m" else (1, groups))]
-        if not splits:
-            raise LayoutError(
-                f"{groups} warpgroups cannot share this {m} x {n} product: each needs a multiple "
-                f"of {WGMMA_ROWS} rows and of {column_step} columns.",
-                gemm.where,
-            )
-        result = gemm.c.buffer
-        known = self._layouts.get(result.name)
-        options = {split: accumulator(m, n, *split).reshaped(result.extents) for split in splits}
-        split = next((s for s in splits if options[s] == known), splits[0])
-        self._fix(result.name, options[split], gemm.where)
-        if (left := gemm.a.buffer).space == "fragment":
-            self._fix(left.name, left_operand(m, k, *split).reshaped(left.extents), gemm.where)
+        a, c = gemm.a.buffer, gemm.c.buffer
+        known = self._layouts.get(c.name)
+        result, left = product_layouts(self._program, gemm, self._threads, known)
+        self._fix(c.name, result.reshaped(c.extents), gemm.where)
+        if a.space == "fragment":
+            self._fix(a.name, left.reshaped(a.extents), gemm.where)
 
     def _propagate(self) -> None:
         known = -1

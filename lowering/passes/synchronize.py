@@ -102,7 +102,9 @@ class _Synchronizer:
         if isinstance(stmt, Block):
             before, state = self._prepare(stmt, state)
             state = self._note_overlap(stmt, state)
-            return (*before, *stmt.body), self._record(stmt, state)
+            body = (*before, *stmt.body)
+            located = (s if s.where else replace(s, where=stmt.where) for s in body)
+            return tuple(located), self._record(stmt, state)
         if isinstance(stmt, Boundary):
             return self._cross(stmt, state)
         if isinstance(stmt, Group):

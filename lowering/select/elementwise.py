@@ -72,7 +72,7 @@ class Scalars:
         return when(scalar.all_of([*once, site.inside(buffer, indices)]), [store])
 
     def body(self, body: Body) -> Body:
-        return tuple(new for stmt in body for new in self.statement(stmt))
+        return tuple(replace(new, where=s.where) for s in body for new in self.statement(s))
 
 
 def _failure(stmt: Assert) -> Stmt:

@@ -8,18 +8,29 @@ from torch_tilescale.lowering.ir.build import value_of
 from torch_tilescale.lowering.ir.nodes import Operator
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 
+_NODES = {
+    "sum": tirx.Add,
+    "max": tirx.Max,
+    "min": tirx.Min,
+    "and": tirx.BitwiseAnd,
+    "or": tirx.BitwiseOr,
+    "xor": tirx.BitwiseXor,
+}
+
 
 def combine(operator: Operator, a: Expr, b: Expr) -> Expr:
     dtype = scalar.dtype_of(a)
     if operator.endswith("nan") and is_float(dtype):
         return value_of(operator, a, b, dtype=dtype)
-    return {"sum": tirx.Add, "max": tirx.Max, "min": tirx.Min}[operator[:3]](a, b)
+    return _NODES[operator[:3]](a, b)
 
 
 def neutral(operator: Operator, dtype: str) -> Expr:
     """The value that changes no result."""
-    if operator == "sum":
+    if operator in ("sum", "or", "xor"):
         return scalar.const(0, dtype)
+    if operator == "and":
+        return scalar.cast(scalar.const(-1), dtype)
     lowest = operator.startswith("max")
     if is_float(dtype):
         limit = -math.inf if lowest else math.inf

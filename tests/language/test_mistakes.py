@@ -280,23 +280,10 @@ def atomic_on_halves(X, n):
     T.atomic_add(tiles()[0][0, 0], 1)  # here
 
 
-@mistake("either whole or by element inside T.Parallel")
-def element_of_a_fragment(X, n):
-    X[0, 0] = tiles()[2][0, 0]  # here
-
-
 @mistake("can hold only scalar statements")
 def tile_operation_in_a_parallel_loop(X, n):
     for i in T.Parallel(64):
         T.clear(X[i, :])  # here
-
-
-@mistake("(?s)does not hold that element.*Copy part to a shared tile")
-def another_threads_element(X, n):
-    part = T.alloc_fragment((64, 64), T.float32)
-    T.copy(X, part)
-    for i, j in T.Parallel(64, 64):
-        X[i, j] = part[i, j] + part[j, i]  # here
 
 
 @mistake("several iterations write it")
@@ -305,14 +292,6 @@ def sum_in_a_parallel_loop(X, n):
     T.clear(sums)
     for i, j in T.Parallel(64, 64):
         sums[i] += X[i, j]  # here
-
-
-@mistake("(?s)Several threads run each iteration.*Update X in a T.Parallel loop of its own")
-def update_in_a_repeated_iteration(X, n):
-    few = T.alloc_fragment(4, T.float32)
-    for i in T.Parallel(4):  # here
-        few[i] = X[0, i]
-        X[0, i] = 0
 
 
 @mistake("only some reach this one")

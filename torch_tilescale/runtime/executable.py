@@ -9,6 +9,7 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec, ScalarParam, TensorParam
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime.binding import Binding, Layout, bind, sizing_scalars
+from torch_tilescale.runtime.debugging import source_for_gpu
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.nvrtc import Cubin, cached_cubin
 from torch_tilescale.runtime.scalars import from_bits, to_bits
@@ -40,7 +41,7 @@ class Executable:
     def build(self) -> Cubin:
         """The cubin, from the disk cache or from NVRTC. Needs no GPU."""
         if self._cubin is None:
-            self._cubin = cached_cubin(self.spec.source, self.spec.arch)
+            self._cubin = cached_cubin(source_for_gpu(self.spec), self.spec.arch)
         return self._cubin
 
     def __call__(self, *values: object) -> None:

@@ -21,6 +21,7 @@ from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.ranking import Candidate, Estimate, Options, Ranker
 from torch_tilescale.runtime import cache
+from torch_tilescale.runtime.debugging import Dump, is_dumping
 from torch_tilescale.runtime.executable import Executable
 
 if TYPE_CHECKING:
@@ -59,16 +60,18 @@ def varied(members: Iterable[Member], most_of_a_kind: int) -> list[Member]:
 
 class Family:
     """`key` starts with a name, and must determine the programs, given the package's source.
-    Each is traced on demand."""
+    Each is traced on demand. `origin` stands for where they are written, if that can change."""
 
     def __init__(
         self,
         key: Sequence[str],
         programs: Mapping[str, Callable[[], "Program"]],
         specialize: bool = True,
+        origin: str = "",
     ) -> None:
         self.key, self.name = tuple(key), key[0]
         self._programs, self._specialize = programs, specialize
+        self._origin = origin
         self._analysed: dict[str, Program] = {}
         self._rankers: dict[str, Ranker] = {}
         self._members: list[Member] = []
@@ -77,7 +80,7 @@ class Family:
 
     def unspecialized(self) -> "Family":
         """The same programs, with only the schedules that give every warp the same work."""
-        return Family([*self.key, "one role"], self._programs, specialize=False)
+        return Family([*self.key, "one role"], self._programs, False, self._origin)
 
     @property
     def members(self) -> list[Member]:
@@ -160,12 +163,14 @@ class Family:
             from torch_tilescale.lowering import pipeline
 
             program = replace(self.analysed(name), schedule=schedule)
-            return pipeline.emit(pipeline.run(program, pipeline.SCHEDULING))
+            return pipeline.emit(Dump([*self.key, name]).run(program, pipeline.SCHEDULING))
 
         key = name, repr(schedule)
         with self._lock:
             if key not in self._executables:
-                self._executables[key] = Executable(self._stored("kernel", key, build))
+                stored = [*key, self._origin]
+                spec = build() if is_dumping() else self._stored("kernel", stored, build)
+                self._executables[key] = Executable(spec)
             return self._executables[key]
 
     def analysed(self, name: str) -> "Program":
@@ -173,7 +178,8 @@ class Family:
 
         with self._lock:
             if name not in self._analysed:
-                self._analysed[name] = pipeline.run(self._programs[name](), pipeline.ANALYSES)
+                dump = Dump([*self.key, name])
+                self._analysed[name] = dump.run(self._programs[name](), pipeline.ANALYSES)
             return self._analysed[name]
 
     def _stored(self, kind: str, key: Sequence[str], build: Callable[[], _Value]) -> _Value:

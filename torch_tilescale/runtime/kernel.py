@@ -13,6 +13,7 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering import pipeline
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.ir.show import show
+from torch_tilescale.lowering.ir.walk import walk
 from torch_tilescale.lowering.launch import KernelSpec, TensorParam
 from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.passes.outline import outline_of
@@ -101,7 +102,8 @@ class Kernel:
             program = replace(self._program, unaligned=unaligned)
             text = hashlib.sha256(show(program).encode()).hexdigest()
             key = [program.name, text, *sorted(unaligned), f"specialize={self._specialize}"]
-            family = Family(key, {_ONLY: lambda: program}, self._specialize)
+            origin = repr([program.where, *(stmt.where for stmt in walk(program.body))])
+            family = Family(key, {_ONLY: lambda: program}, self._specialize, origin)
             schedule = program.schedule or family.best(self._typical).candidate.schedule
             self._variants[unaligned] = _Variant(family, family.executable(_ONLY, schedule))
         return self._variants[unaligned]

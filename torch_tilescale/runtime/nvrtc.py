@@ -75,6 +75,8 @@ def _run_nvrtc(source: str, arch: str) -> Cubin:
     options = [*_OPTIONS, f"--gpu-architecture={arch}", f"--include-path={cache.CSRC_FOLDER}"]
     if version >= (12, 9):
         options.append("--no-cache")  # A hit in NVRTC's own cache skips ptxas, and so its report.
+    if "\n#line " in source:
+        options.append("--generate-line-info")
 
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

@@ -1,0 +1,67 @@
+"""What the passes that add tiles and loops to a traced program have in common."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Group,
+    Parallel,
+    Program,
+    Region,
+    Stmt,
+    Store,
+)
+from torch_tilescale.lowering.ir.scalar import Var
+from torch_tilescale.lowering.schedule.outline import Space
+
+
+class Additions:
+    """New buffers and loop indices, whose names no other part of the program has."""
+
+    def __init__(self, program: Program) -> None:
+        self.buffers = dict(program.buffers)
+        loops = (stmt for stmt in walk.walk(program.body) if isinstance(stmt, Parallel))
+        taken = {axis.name for loop in loops for axis in loop.axes}
+        self._axis_names = (name for n in itertools.count() if (name := f"at.{n}") not in taken)
+
+    def tile(self, like: Buffer, extents: Sequence[int], space: Space, stmt: Stmt) -> Buffer:
+        name, shape = f"{like.name}.{space}{len(self.buffers)}", tuple(map(scalar.const, extents))
+        self.buffers[name] = Buffer(name, like.dtype, shape, space, where=stmt.where)
+        return self.buffers[name]
+
+    def axes(self, count: int) -> tuple[Var, ...]:
+        return tuple(map(scalar.var, itertools.islice(self._axis_names, count)))
+
+    def element_copy(self, src: Region, dst: Region, stmt: Stmt) -> Parallel:
+        shape = src.shape or (1,)
+        axes = self.axes(len(shape))
+        value = scalar.cast(src.buffer.load(*src.element(axes)), dst.buffer.dtype)
+        store = Store(dst.buffer, tuple(dst.element(axes)), value, where=stmt.where)
+        return Parallel(axes, shape, (store,), where=stmt.where)
+
+
+def is_lone_value(buffer: Buffer) -> bool:
+    """Every thread can hold a fragment of one element, and so can use it anywhere."""
+    return buffer.space == "fragment" and buffer.whole().size == 1
+
+
+def as_one(stmt: Stmt, steps: Sequence[Stmt]) -> list[Stmt]:
+    """The steps that replace a statement. If a schedule names it, it names them all together."""
+    if stmt.id is None:
+        return list(steps)
+    return [Group(tuple(replace(step, id=None) for step in steps), id=stmt.id, where=stmt.where)]
+
+
+def outside_parallel(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:
+    """As `walk.transform`, but it does not enter parallel loops."""
+
+    def inner(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Parallel):
+            return stmt
+        return walk.map_bodies(stmt, lambda nested: outside_parallel(nested, change))
+
+    return tuple(new for stmt in body for new in change(inner(stmt)))
