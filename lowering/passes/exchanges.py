@@ -80,7 +80,7 @@ def exchanges_of(
 
     for stmt in statements_of(program, plan, role):
         if isinstance(stmt, ClusterReduce):
-            size = program.cluster * sum(math.prod(f.extents) for f in stmt.fragments)
+            size = inbox_words(stmt, program.cluster, layouts)
             ring = grown(found.between_blocks, f"{role}.inbox", "uint32", CLUSTER_SLOTS, size)
             found.between_blocks = ring
         elif isinstance(stmt, Reduce):
@@ -92,6 +92,24 @@ def exchanges_of(
             if (stretches := stretches_of(layout, stmt.dim)).count > 1:
                 among(warps_of(layout.holders), stmt.dst.buffer, stretches.count * stretches.lines)
     return found
+
+
+def goes_by_shares(
+    reduce: ClusterReduce, cluster: int, layouts: Mapping[str, FragmentLayout]
+) -> bool:
+    """Whether every thread's registers can be dealt evenly to the blocks, as whole words."""
+
+    def divides(fragment: Buffer, layout: FragmentLayout) -> bool:
+        once = layout.registers * layout.threads == math.prod(fragment.extents)
+        return once and fragment.element_bytes == 4 and layout.registers % cluster == 0
+
+    return all(divides(fragment, layouts[fragment.name]) for fragment in reduce.fragments)
+
+
+def inbox_words(reduce: ClusterReduce, cluster: int, layouts: Mapping[str, FragmentLayout]) -> int:
+    """What lands in a block in one exchange."""
+    elements = sum(math.prod(fragment.extents) for fragment in reduce.fragments)
+    return elements if goes_by_shares(reduce, cluster, layouts) else cluster * elements
 
 
 def statements_of(program: Program, plan: Plan, role: str) -> Iterator[Stmt]:

@@ -1,5 +1,7 @@
 """Reductions across a cluster. Each block sends its values to every block's inbox, and each then
-combines its own inbox in the order of the ranks.
+combines its own inbox in the order of the ranks. Large fragments go by shares, in two exchanges:
+each block combines one share, and then sends that to all. Traffic and inboxes then do not grow with
+the cluster.
 
 An inbox's barrier counts the bytes that land and one arrival from each of the block's warps. A
 block waits for all that is sent to it, so none can be sent to a block that has exited.
@@ -7,6 +9,7 @@ block waits for all that is sent to it, so none can be sent to a block that has 
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 
 from torch_tilescale.lowering.dtypes import working_dtype
 from torch_tilescale.lowering.ir import scalar
@@ -22,13 +25,13 @@ from torch_tilescale.lowering.ir.nodes import (
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.lines import row_major
 from torch_tilescale.lowering.machine import WARP
-from torch_tilescale.lowering.passes.exchanges import Exchanges, Ring
+from torch_tilescale.lowering.passes.exchanges import Exchanges, Ring, goes_by_shares, inbox_words
 from torch_tilescale.lowering.select.elementwise import for_each_run
 from torch_tilescale.lowering.select.operators import combine
 from torch_tilescale.lowering.select.site import Site
 from torch_tilescale.lowering.sizes import ceildiv
 
-_WORD_BYTES = 4
+_WORD_BYTES, _VECTOR_WORDS = 4, 4
 _HAS_MET = registers("cluster.has_met", dtype="bool")
 
 
@@ -72,26 +75,37 @@ def lower_cluster_reduce(site: Site, reduce: ClusterReduce) -> Body:
     cluster, thread, position = site.program.cluster, site.role.thread, counter.load(0)
     slot = site.role.team * ring.slots + value_of(f"ring_slot<{ring.slots}>", position)
     barrier = ring.barriers.address(slot)
-    *starts, words = itertools.accumulate(
-        (cluster * math.prod(fragment.extents) for fragment in reduce.fragments), initial=0
-    )
-    parcels = [
-        _Parcel(site, ring, fragment, slot * ring.stride + start)
-        for fragment, start in zip(reduce.fragments, starts, strict=True)
-    ]
+    words = inbox_words(reduce, cluster, site.layouts)
     arrival = when(
         scalar.equals(thread, 0),
         [do("arrive_expect_bytes", barrier, words * _WORD_BYTES)],
         when(scalar.equals(thread % WARP, 0), [do("arrive", barrier)]),
     )
+
+    def exchange(sends: Sequence[Body], receipts: Sequence[Body]) -> Body:
+        return (
+            do("sync_warp"),  # A warp's arrival says that all its lanes have read the last slot.
+            *itertools.chain(*sends),
+            *arrival,
+            do("wait", barrier, value_of(f"ring_phase<{ring.slots}>", position)),
+            *itertools.chain(*receipts),
+            assign(counter, value_of(f"ring_next<{ring.slots}>", position)),
+        )
+
+    sizes = [math.prod(fragment.extents) for fragment in reduce.fragments]
+    starts = itertools.accumulate((size * words // sum(sizes) for size in sizes), initial=0)
+    places = [(f, slot * ring.stride + at) for f, at in zip(reduce.fragments, starts, strict=False)]
+    meeting = _meet_once() if meets_late(site.program) else ()
+    if not goes_by_shares(reduce, cluster, site.layouts):
+        parcels = [_Parcel(site, ring, *place) for place in places]
+        gathered = list(map(_Parcel.gather, parcels, reduce.operators))
+        return (*meeting, *exchange([parcel.send(barrier) for parcel in parcels], gathered))
+    shares = [_Shares(site, ring, *place) for place in places]
+    combined = list(map(_Shares.combine, shares, reduce.operators))
     return (
-        *(_meet_once() if meets_late(site.program) else ()),
-        do("sync_warp"),  # A warp's arrival says that all its lanes have read the last slot.
-        *(stmt for parcel in parcels for stmt in parcel.send(barrier)),
-        *arrival,
-        do("wait", barrier, value_of(f"ring_phase<{ring.slots}>", position)),
-        *(s for p, op in zip(parcels, reduce.operators, strict=True) for s in p.gather(op)),
-        assign(counter, value_of(f"ring_next<{ring.slots}>", position)),
+        *meeting,
+        *exchange([each.deal(barrier) for each in shares], combined),
+        *exchange([each.publish(barrier) for each in shares], [each.collect() for each in shares]),
     )
 
 
@@ -150,3 +164,67 @@ class _Parcel:
             )
 
         return for_each_run(site, self._layout, 1, element, in_registers=True)
+
+
+class _Shares:
+    """One fragment's part of a slot. A thread's registers are cut into a share for each rank, and
+    it trades only with its namesakes in the other blocks. Their vectors lie side by side, so no
+    access has a bank conflict."""
+
+    def __init__(self, site: Site, ring: Ring, fragment: Buffer, start: Expr) -> None:
+        self._site, self._start, self._cluster = site, start, site.program.cluster
+        self._inbox, self._held = site.flat(ring.buffer), site.flat(fragment)
+        self._share = site.layouts[fragment.name].registers // self._cluster
+        self._width = math.gcd(self._share, _VECTOR_WORDS)
+        self._bytes = self._width * _WORD_BYTES
+        self._rank = value_of("block_index") % self._cluster
+
+    def _place(self, rank: Expr, first: Expr) -> Expr:
+        """Where this thread's vector from `rank` lands, which starts at `first` in a share."""
+        site = self._site
+        offset = (rank * self._share + first) * site.threads + site.role.thread * self._width
+        return self._inbox.address(self._start + offset)
+
+    def _each_vector(self, body: Callable[[Expr, Expr], Body]) -> Body:
+        """`body` gets a rank, and a vector's first register within a share."""
+        count, bounds = self._share // self._width, self._site.bounds
+
+        def of_rank(rank: Expr) -> Body:
+            return repeat(count, lambda index: body(rank, index * self._width), "vector", bounds)
+
+        return repeat(self._cluster, of_rank, "peer", bounds)
+
+    def _send(self, register: Callable[[Expr, Expr], Expr], barrier: Expr) -> Body:
+        def vector(peer: Expr, first: Expr) -> Body:
+            ends = self._place(self._rank, first), self._held.address(register(peer, first))
+            return (do(f"send_vector<{self._bytes}>", *ends, barrier, peer),)
+
+        return self._each_vector(vector)
+
+    def deal(self, barrier: Expr) -> Body:
+        return self._send(lambda peer, first: peer * self._share + first, barrier)
+
+    def combine(self, operator: Operator) -> Body:
+        """Leaves this block's share of the result in the first registers."""
+        held, bounds = self._held, self._site.bounds
+
+        def take(peer: Expr) -> Body:
+            def element(index: Expr) -> Body:
+                theirs = held.load((peer + 1) * self._share + index)
+                return (assign(held, combine(operator, held.load(index), theirs), index),)
+
+            return repeat(self._share, element, "element", bounds)
+
+        return (*self.collect(), *repeat(self._cluster - 1, take, "peer", bounds))
+
+    def publish(self, barrier: Expr) -> Body:
+        return self._send(lambda _, first: first, barrier)
+
+    def collect(self) -> Body:
+        """Each rank's share of the registers takes what that rank has sent."""
+
+        def vector(peer: Expr, first: Expr) -> Body:
+            ends = self._held.address(peer * self._share + first), self._place(peer, first)
+            return (do(f"copy_vector<{self._bytes}>", *ends),)
+
+        return self._each_vector(vector)

@@ -85,6 +85,31 @@ def test_every_block_gets_the_same_bits_in_rank_order(device, steps, seed, monke
     assert_equal(y, expected.repeat_interleave(4, 0))
 
 
+@pytest.mark.parametrize(("cluster", "seed"), [(2, 0), (3, 1), (8, 2)])
+def test_large_fragments_go_by_shares_and_give_the_same_bits(device, cluster, seed, monkeypatch):
+    monkeypatch.setenv("TILESCALE_EMULATOR_SEED", str(seed))
+    steps, wide, narrow = 4, 48 * 64, 24 * 64
+    Wide, Narrow = T.Tensor((cluster, steps, wide)), T.Tensor((cluster, steps, narrow), T.int32)
+
+    @T.prim_func
+    def kernel(X: Wide, Y: Narrow):
+        with T.ClusterKernel(cluster, cluster_dims=cluster, threads=64) as block:
+            total, peak = T.alloc_fragment(wide, T.float32), T.alloc_fragment(narrow, T.int32)
+            for step in T.serial(steps):
+                T.copy(X[block, step, :], total)
+                T.copy(Y[block, step, :], peak)
+                T.cluster_reduce([peak, total], ["max", "sum"])
+                T.copy(total, X[block, step, :])
+                T.copy(peak, Y[block, step, :])
+
+    x, y = torch.randn(cluster, steps, wide), integers(cluster, steps, narrow, dtype=torch.int32)
+    total, peak = sum(x.unbind()), y.amax(0)
+    source = run(kernel, device, x, y).get_kernel_source()
+    assert_equal(x, total.expand_as(x))
+    assert_equal(y, peak.expand_as(y))
+    assert "send_vector" in source and "send_word" not in source
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_warps_that_send_nothing_are_not_overtaken(device, seed, monkeypatch):
     monkeypatch.setenv("TILESCALE_EMULATOR_SEED", str(seed))
