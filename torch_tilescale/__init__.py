@@ -20,6 +20,7 @@ from torch_tilescale.lowering.errors import (
 from torch_tilescale.ops import attention as _attention  # noqa: F401
 from torch_tilescale.ops import gemm as _gemm  # noqa: F401
 from torch_tilescale.ops import grouped_gemm as _grouped_gemm  # noqa: F401
+from torch_tilescale.ops import linear_loss as _linear_loss  # noqa: F401
 from torch_tilescale.ops import reduction as _reduction  # noqa: F401
 from torch_tilescale.ops import scaled_gemm as _scaled_gemm  # noqa: F401
 from torch_tilescale.ops import tf32_gemm as _tf32_gemm  # noqa: F401

@@ -3,6 +3,8 @@
 With a `run` that does nothing they are their own fake functions, so sizes may be symbolic.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -116,6 +118,14 @@ def norm_backward(
     return results
 
 
+class LossOptions(NamedTuple):
+    """Named as the programs name them."""
+
+    scale: float
+    ignored: int
+    smoothing: float
+
+
 def cross_entropy(
     run: Run,
     x: Tensor,
@@ -131,18 +141,37 @@ def cross_entropy(
     dim %= x.ndim
     statistics = _per_row(x, dim, 3)
     divisor = x.new_empty((), dtype=_FLOAT) if reduction == "mean" else None
-    per_row = {"target": target, "statistics": statistics}
     if reduction == "none":
-        loss = per_row["loss"] = _per_row(x, dim, dtype=dtype)
+        loss = losses = _per_row(x, dim, dtype=dtype)
     else:
-        loss, per_row["parts"] = x.new_empty((), dtype=dtype), _per_row(x, dim, 2)
-    numbers = {"scale": scale, "ignored": ignore_index, "smoothing": label_smoothing}
-    smooth, others = label_smoothing != 0, {"weight": weight}
-    run(Job("loss.forward", (smooth,), dim, {"x": x}, per_row, others, numbers, smooth))
+        loss, losses = x.new_empty((), dtype=dtype), _per_row(x, dim, 2)
+    options = LossOptions(scale, ignore_index, label_smoothing)
+    row_losses(run, x, target, weight, statistics, dim, options, losses)
     if reduction != "none" and run is not skip:
-        parts = {"parts": per_row["parts"].view(-1, 2)}
-        run(Job("loss.total", (), 1, parts, others={"loss": loss, "divisor": divisor}))
+        total_loss(run, losses, loss, divisor)
     return loss, statistics, _or_empty(divisor, statistics)
+
+
+def row_losses(
+    run: Run,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    dim: int,
+    options: LossOptions,
+    losses: Tensor,
+) -> None:
+    """`losses` has one number for each row, or a pair for `total_loss`."""
+    name = "parts" if losses.ndim > target.ndim else "loss"
+    per_row = {"target": target, "statistics": statistics, name: losses}
+    smooth, others = options.smoothing != 0, {"weight": weight}
+    run(Job("loss.forward", (smooth,), dim, {"x": x}, per_row, others, options._asdict(), smooth))
+
+
+def total_loss(run: Run, losses: Tensor, loss: Tensor, divisor: Tensor | None) -> None:
+    parts = {"parts": losses.view(-1, 2)}
+    run(Job("loss.total", (), 1, parts, others={"loss": loss, "divisor": divisor}))
 
 
 def cross_entropy_backward(
@@ -158,13 +187,28 @@ def cross_entropy_backward(
     ignore_index: int,
     label_smoothing: float,
 ) -> Tensor:
-    dx = _like(x, x.dtype)
-    per_row = {"target": target, "statistics": statistics, "grad": grad.expand(target.shape)}
-    matrices, others = {"x": x, "dx": dx}, {"weight": weight, "divisor": divisor}
-    smooth = label_smoothing != 0
-    numbers = {"scale": scale, "ignored": ignore_index, "smoothing": label_smoothing}
-    run(Job("loss.backward", (smooth,), dim % x.ndim, matrices, per_row, others, numbers, smooth))
+    dx, options = _like(x, x.dtype), LossOptions(scale, ignore_index, label_smoothing)
+    loss_gradient(run, grad, x, target, weight, statistics, divisor, dim % x.ndim, options, dx)
     return dx
+
+
+def loss_gradient(
+    run: Run,
+    grad: Tensor,
+    x: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    divisor: Tensor | None,
+    dim: int,
+    options: LossOptions,
+    dx: Tensor,
+) -> None:
+    """With no `x`, the logits are in `dx`."""
+    per_row = {"target": target, "statistics": statistics, "grad": grad.expand(target.shape)}
+    matrices = {"dx": dx} if x is None else {"x": x, "dx": dx}
+    smooth, others = options.smoothing != 0, {"weight": weight, "divisor": divisor}
+    run(Job("loss.backward", (smooth,), dim, matrices, per_row, others, options._asdict(), smooth))
 
 
 def skip(job: Job) -> None:

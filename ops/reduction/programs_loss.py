@@ -209,7 +209,8 @@ def total_program(variant: Variant) -> Program:
 
 
 def backward_program(variant: Variant, smooth: bool) -> Program:
-    """It reduces nothing, so each tile of a row has a block of its own."""
+    """It reduces nothing, so each tile of a row has a block of its own. With no `x`, it works in
+    place."""
     s, tiling = Sizes(variant), variant.tiling
 
     @T.prim_func
@@ -245,7 +246,7 @@ def backward_program(variant: Variant, smooth: bool) -> Program:
                 total[i] = statistics[group, row, 1]
                 mass[i] = statistics[group, row, 2]
                 count[i] = divisor[0] if s.has("divisor") else 1
-            block.load(x, left, values)
+            block.load(x if s.has("x") else dx, left, values)
             if smooth and s.has("weight"):
                 T.copy(weight[left], gains)
             for i in T.Parallel(tiling.rows):

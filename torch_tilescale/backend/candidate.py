@@ -71,12 +71,14 @@ class Call:
 class Candidate:
     """Some nodes, of which the last gives the result and is the only one with other users.
 
-    `offer` is the call that could replace them, or the reason why there is none.
+    `offer` is the call that could replace them, or the reason why there is none. With
+    `holds_others`, they are matched again in smaller forms if they are left.
     """
 
     nodes: tuple[fx.Node, ...]
     summary: str
     offer: Call | str
+    holds_others: bool = False
 
     @property
     def device(self) -> torch.device:

@@ -13,6 +13,7 @@ from torch_tilescale.backend.matchers import (
     cross_entropy,
     encoder_layer,
     flex_attention,
+    linear_loss,
     multi_head,
     norm,
     row_reduction,
@@ -40,6 +41,7 @@ BEFORE_AUTOGRAD: tuple[matchers.Matchers, ...] = (
         flex_attention.match,
         written_attention.match,
     ),
+    (linear_loss.match,),
     (cross_entropy.match, norm.match),
     (softmax.match,),
     (row_reduction.match,),
@@ -106,7 +108,7 @@ def _candidates(graph: fx.Graph) -> Iterator[Candidate]:
                 continue
             found = next(filter(None, (match(node) for match in sweep)), None)
             if found and claimed.isdisjoint(found.nodes):
-                claimed.update(found.nodes)
+                claimed.update(() if found.holds_others else found.nodes)
                 yield found
 
 

@@ -58,10 +58,9 @@ class Policy:
             return candidate.offer
         if candidate.offer.made or candidate.nodes[-1].target == candidate.offer.target:
             return None  # The user's own call of our op.
-        op = candidate.offer.op
-        family = "gemm" if op.endswith("gemm") else op if op in FAMILIES else "rows"
-        if family in self.disabled:
-            return f"the option disable names {family}"
+        for family in _families_of(candidate.offer.op):
+            if family in self.disabled:
+                return f"the option disable names {family}"
         return self.why_not_on(candidate.device) or (
             None if self.force else candidate.offer.why_slow
         )
@@ -79,6 +78,12 @@ class Policy:
             return None
         way_out = " (TILESCALE_EMULATE=1 runs them on the emulator)" if device.type == "cpu" else ""
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU{way_out}"
+
+
+def _families_of(op: str) -> tuple[str, ...]:
+    if op == "_linear_loss":
+        return "fusion", "gemm", "rows"
+    return ("gemm" if op.endswith("gemm") else op if op in FAMILIES else "rows",)
 
 
 def _families(option: object) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from torch_tilescale.backend.matchers import (
     grouped_gemm,
     other_products,
     own_attention,
+    own_linear_loss,
     own_rows,
     scaled_gemm,
     tf32_gemm,
@@ -29,6 +30,7 @@ MATCHERS: Matchers = (
     scaled_gemm.match,
     other_products.match,
     own_attention.match,
+    own_linear_loss.match,
     own_rows.match,
 )
 
