@@ -11,6 +11,7 @@
 #include "device/memory.cuh"
 #include "device/cluster.cuh"
 #include "device/launch_control.cuh"
+#include "device/dependent_launch.cuh"
 #include "device/tma.cuh"
 #include "device/wgmma.cuh"
 #endif

@@ -1,7 +1,7 @@
 """What the compiler hands to the runtime: CUDA text and how to launch it, as plain values."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSSchedule
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from torch_tilescale.lowering.schedule.choice import Choice
 
 ALIGNMENT = 16
+
+# Whether a kernel may start before the one before it ends, and prefetch its first tiles meanwhile.
+DependentLaunch = Literal["off", "on", "prefetch"]
 
 
 @record
@@ -84,7 +87,8 @@ class KernelSpec:
     `cluster`. A kernel whose `schedule.grid.persistent` is set is right with any positive number
     of clusters, so launch no more than the GPU holds at once. `choice` is filled in for reports.
     `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
-    `lines` leads from `source` back to the tile program.
+    `lines` leads from `source` back to the tile program. A `dependent` kernel waits for the one
+    before it by itself, so it may be started early.
     """
 
     name: str
@@ -101,3 +105,4 @@ class KernelSpec:
     choice: "Choice | None" = None
     clustered_axes: tuple[tuple[Size, int], ...] = ()
     lines: SourceLines = ()
+    dependent: bool = False

@@ -21,6 +21,7 @@ from torch_tilescale.lowering.passes.check import check
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
 from torch_tilescale.lowering.passes.clusters import check_clusters
+from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
@@ -74,6 +75,7 @@ SCHEDULING: tuple[Pass, ...] = (
     materialize,  # only role branches, tile loops and handshakes remain around the operations
     select_instructions,  # operations are blocks of primitives
     synchronize,  # waits, fences and barriers order the blocks
+    overlap_launch,  # under dependent launch, each role waits for the previous kernel
 )
 PASSES = ANALYSES + SCHEDULING
 
@@ -127,6 +129,7 @@ def emit(program: Program) -> KernelSpec:
         shared_bytes=max((block.offset + block.size for block in program.shared), default=0),
         shared=program.shared,
         schedule=schedule,
+        dependent=program.dependent_launch != "off",
         clustered_axes=tuple(
             (_size(program, extent), blocks)
             for extent, blocks in zip(program.grid, program.cluster_dims, strict=False)

@@ -16,28 +16,34 @@ TS_DEVICE void prefetch_map(uint64_t map) { asm volatile("prefetch.tensormap [%0
   if constexpr (rank == 4) TS_TMA_RANK(family, ".4d" opcode before "{%0, %1, %2, %3}" after, __VA_ARGS__); \
   if constexpr (rank == 5) TS_TMA_RANK(family, ".5d" opcode before "{%0, %1, %2, %3, %4}" after, __VA_ARGS__)
 #define TS_TMA_RANK(family, text, ...) \
-  asm volatile(family ".async.bulk.tensor" text ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
+  asm volatile(family ".tensor" text ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
 
 // Counts the whole box's bytes on `barrier`, even where the box hangs over the tensor's edge.
 template <typename... Int> TS_DEVICE void tma_load(void* dst, uint64_t map, uint64_t* barrier, Int... coordinates) {
-  TS_TMA("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%5], [%6, ", "], [%7];", "r"(shared_address(dst)),
-         "l"(map), "r"(shared_address(barrier)));
+  TS_TMA("cp.async.bulk", ".shared::cluster.global.mbarrier::complete_tx::bytes", " [%5], [%6, ", "], [%7];",
+         "r"(shared_address(dst)), "l"(map), "r"(shared_address(barrier)));
 }
 
 // Writes the box, and counts its bytes, at the same offsets in every block whose rank is in `mask`.
 template <typename... Int>
 TS_DEVICE void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Int... coordinates) {
-  TS_TMA("cp", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", " [%5], [%6, ", "], [%7], %8;",
-         "r"(shared_address(dst)), "l"(map), "r"(shared_address(barrier)), "h"(ushort(mask)));
+  TS_TMA("cp.async.bulk", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", " [%5], [%6, ",
+         "], [%7], %8;", "r"(shared_address(dst)), "l"(map), "r"(shared_address(barrier)), "h"(ushort(mask)));
+}
+
+// Asks L2 to fetch a box. It changes no value that any thread can see, and nothing waits for it.
+template <typename... Int> TS_DEVICE void tma_prefetch(uint64_t map, Int... coordinates) {
+  TS_TMA("cp.async.bulk.prefetch", ".L2.global", " [%5, ", "];", "l"(map));
 }
 
 template <typename... Int> TS_DEVICE void tma_store(const void* src, uint64_t map, Int... coordinates) {
-  TS_TMA("cp", ".global.shared::cta.bulk_group", " [%6, ", "], [%5];", "r"(shared_address(src)), "l"(map));
+  TS_TMA("cp.async.bulk", ".global.shared::cta.bulk_group", " [%6, ", "], [%5];", "r"(shared_address(src)), "l"(map));
 }
 
 // Adds a box of floats to the tensor, each atomically. It is committed and waited for as a store is.
 template <typename... Int> TS_DEVICE void tma_add(const void* src, uint64_t map, Int... coordinates) {
-  TS_TMA("cp.reduce", ".global.shared::cta.add.bulk_group", " [%6, ", "], [%5];", "r"(shared_address(src)), "l"(map));
+  TS_TMA("cp.reduce.async.bulk", ".global.shared::cta.add.bulk_group", " [%6, ", "], [%5];", "r"(shared_address(src)),
+         "l"(map));
 }
 
 #undef TS_TMA

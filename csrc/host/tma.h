@@ -16,6 +16,7 @@ template <typename... Int> Coordinates coordinates_of(Int... values) { return {s
 
 TS_EXPORT void tma_load(void* dst, uint64_t map, uint64_t* barrier, Coordinates origin);
 TS_EXPORT void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Coordinates origin);
+TS_EXPORT void tma_prefetch(uint64_t map, Coordinates origin);
 TS_EXPORT void tma_store(const void* src, uint64_t map, Coordinates origin, bool adds);
 TS_EXPORT void tma_store_wait_read(int pending);
 
@@ -30,6 +31,10 @@ template <typename... Int> void tma_load(void* dst, uint64_t map, uint64_t* barr
 template <typename... Int>
 void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Int... coordinates) {
   host::tma_load_multicast(dst, map, barrier, mask, host::coordinates_of(coordinates...));
+}
+
+template <typename... Int> void tma_prefetch(uint64_t map, Int... coordinates) {
+  host::tma_prefetch(map, host::coordinates_of(coordinates...));
 }
 
 template <typename... Int> void tma_store(const void* src, uint64_t map, Int... coordinates) {

@@ -9,6 +9,7 @@
 #include "memory.h"
 #include "cluster.h"
 #include "launch_control.h"
+#include "dependent_launch.h"
 #include "tma.h"
 #include "wgmma.h"
 #include "entry.h"

@@ -10,7 +10,7 @@ from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
-from torch_tilescale.lowering.launch import SharedBlock, TensorMapArg
+from torch_tilescale.lowering.launch import DependentLaunch, SharedBlock, TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.shared import SharedLayout
 from torch_tilescale.lowering.machine import H100, WGMMA_DEPTH_BYTES
@@ -411,6 +411,7 @@ class Program:
     blocks_per_sm: int | None = None
     barriers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     arch: str = H100.arch
+    dependent_launch: DependentLaunch = "off"
     written_layouts: Mapping[str, tuple[FragmentLayout, Location | None]] = field(
         default_factory=dict
     )

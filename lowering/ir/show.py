@@ -136,6 +136,7 @@ def show(program: Program) -> str:
     lines += [f"clusters of {program.cluster_dims}"] * bool(program.cluster_dims)
     lines += [f"{program.blocks_per_sm} blocks a multiprocessor"] * bool(program.blocks_per_sm)
     lines += [f"for {program.arch}"] * (program.arch != H100.arch)
+    lines += [f"dependent launch {program.dependent_launch}"] * (program.dependent_launch != "off")
     lines += [f"barriers {name}: {counts}" for name, counts in program.barriers.items()]
     lines += [f"layout {name}: {layout}" for name, (layout, _) in program.written_layouts.items()]
     for buffer in program.buffers.values():

@@ -23,6 +23,8 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** found, int, unsigned
   return 0;
 }
 """
+# CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION and CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_ATTRIBUTES, _ATTRIBUTE_BYTES = {4: ("cluster", "3I"), 6: ("dependent", "i")}, 72
 _POINTER = c_uint64
 _signatures = {}
 
@@ -46,12 +48,12 @@ def _write(address, layout, *values):
 
 def _read_config(address):
     *sizes, stream, attributes, count = _read(address, "7IPPI")
-    cluster = None
-    if count:
-        attribute, cluster = _read(attributes, "i")[0], _read(attributes + 8, "3I")
-        assert (count, attribute) == (1, 4)  # CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    found = {"cluster": None, "dependent": None}
+    for attribute in (attributes + index * _ATTRIBUTE_BYTES for index in range(count)):
+        name, layout = _ATTRIBUTES[_read(attribute, "i")[0]]
+        found[name] = _read(attribute + 8, layout)
     grid, block = tuple(sizes[:3]), tuple(sizes[3:6])
-    return SimpleNamespace(grid=grid, block=block, shared=sizes[6], stream=stream, cluster=cluster)
+    return SimpleNamespace(grid=grid, block=block, shared=sizes[6], stream=stream, **found)
 
 
 class _ThreadState(threading.local):
@@ -66,6 +68,7 @@ class FakeDriver:
         self.launches, self.maps, self.functions = [], [], []
         self.replaced = 0
         self.launch_status = 0
+        self.version = 13000
 
         library = folder / "libcuda.so.1"
         command = ["c++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
@@ -90,6 +93,10 @@ class FakeDriver:
     @_exported(c_uint)
     def cuInit(self, flags):
         return 0
+
+    @_exported(_POINTER)
+    def cuDriverGetVersion(self, out):
+        return _write(out, "i", self.version)
 
     @_exported(_POINTER, c_int)
     def cuDeviceGet(self, out, index):

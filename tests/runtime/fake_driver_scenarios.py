@@ -13,6 +13,7 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering.schedule.model import WSGrid
 from torch_tilescale.runtime import gpu_launch
 from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.driver import can_launch_early
 from torch_tilescale.runtime.errors import DeviceError
 from torch_tilescale.runtime.executable import Executable
 from torch_tilescale.runtime.scalars import to_bits
@@ -39,8 +40,8 @@ def matrix(rows, columns=24, pitch=40):
     return Layout("float32", (rows, columns), (pitch, 1))
 
 
-def prepare_resize(src, dst, index=0):
-    return Executable(RESIZE).prepare(torch.device("cuda", index), {"src": src, "dst": dst})
+def prepare_resize(src, dst, index=0, spec=RESIZE):
+    return Executable(spec).prepare(torch.device("cuda", index), {"src": src, "dst": dst})
 
 
 def prepare_scale(n, spec=SCALE):
@@ -74,6 +75,19 @@ def test_only_a_persistent_grid_is_cut_to_what_is_resident(driver):
     prepare_scale(128_000 - 2)((SRC, DST, 0, 2))
     # 264 blocks fit, and would need four rounds for 1000 tiles. So do 250.
     assert [launch.grid[0] for launch in driver.launches] == [2 * 60, 250, 1000]
+
+
+@pytest.mark.parametrize(("version", "allowed"), [(12020, None), (12030, (1,)), (13000, (1,))])
+def test_only_a_dependent_kernel_may_start_early(driver, version, allowed, monkeypatch, caplog):
+    monkeypatch.setattr(driver, "version", version)
+    can_launch_early.cache_clear()
+    for dependent in (False, True):
+        scale, resize = (dataclasses.replace(x, dependent=dependent) for x in (SCALE, RESIZE))
+        prepare_scale(8, scale)((SRC, DST, 0, 2))
+        prepare_resize(matrix(8), matrix(8), spec=resize)((SRC, DST))
+    assert [launch.cluster for launch in driver.launches] == [None, (2, 1, 1)] * 2
+    assert [launch.dependent for launch in driver.launches] == [None, None, allowed, allowed]
+    assert caplog.text.count("needs a driver for CUDA 12.3") == (not allowed)
 
 
 def test_maps_are_encoded_once_and_readdressed_only_for_new_addresses(driver):

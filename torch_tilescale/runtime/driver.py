@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ from torch_tilescale.runtime.tensor_map import TensorMap
 
 TENSOR_MAP_BYTES = 128
 
+# CUDA 12.3 gave graphs the kind of edge that a dependent launch is captured as.
+_DEPENDENT_LAUNCH_VERSION = 12030
+
 _GPUS = {
     H100.arch: "a Hopper GPU (sm_90), such as an H100 or H200",
     BLACKWELL: "a Blackwell GPU (sm_100), such as a B200",
@@ -32,6 +36,8 @@ _SWIZZLES = {
     64: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
+
+_log = logging.getLogger(__name__)
 
 
 def failure(what: str, status: Any) -> DeviceError:
@@ -138,18 +144,34 @@ def scratch_address(gpu: Gpu) -> int:
         return int(call(cuda.cuModuleGetGlobal, call(cuda.cuModuleLoadData, cubin), b"scratch"))
 
 
-def launch_config(blocks: int, threads: int, cluster: int, shared_bytes: int, stream: int) -> Any:
-    config = cuda.CUlaunchConfig()
+@functools.cache
+def can_launch_early() -> bool:
+    """A dependent kernel is as right, and only slower, when it is launched in the ordinary way."""
+    version = int(call(cuda.cuDriverGetVersion))
+    if version < _DEPENDENT_LAUNCH_VERSION:
+        _log.warning("Dependent launch is off: it needs a driver for CUDA 12.3 or later.")
+    return version >= _DEPENDENT_LAUNCH_VERSION
+
+
+def launch_config(
+    blocks: int, threads: int, cluster: int, shared_bytes: int, stream: int, dependent: bool = False
+) -> Any:
+    config, attributes, kinds = cuda.CUlaunchConfig(), [], cuda.CUlaunchAttributeID
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
     config.hStream = cuda.CUstream(stream)
     if cluster > 1:
-        attribute = cuda.CUlaunchAttribute()
-        attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = attribute.value.clusterDim
         size.x, size.y, size.z = cluster, 1, 1
-        config.attrs, config.numAttrs = [attribute], 1
+    if dependent:
+        attributes.append(attribute := cuda.CUlaunchAttribute())
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

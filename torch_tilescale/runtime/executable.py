@@ -150,7 +150,9 @@ class Executable:
             gpu, self.build().binary, spec.name, spec.threads, spec.cluster, spec.shared_bytes
         )
         blocks = self._launched_blocks(binding, function.resident_blocks)
-        return GpuLaunch(function, blocks, binding.args, _torch_private.raw_stream_getter()).run
+        current_stream = _torch_private.raw_stream_getter()
+        dependent = spec.dependent and driver.can_launch_early()
+        return GpuLaunch(function, blocks, binding.args, current_stream, dependent).run
 
     def _prepare_on_emulator(self, binding: Binding) -> Launch:
         from torch_tilescale.runtime.emulated_launch import EmulatedLaunch

@@ -20,7 +20,7 @@ from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.ranking import Candidate, Estimate, Options, Ranker
-from torch_tilescale.runtime import cache
+from torch_tilescale.runtime import cache, dependent_launch
 from torch_tilescale.runtime.debugging import Dump, is_dumping
 from torch_tilescale.runtime.executable import Executable
 
@@ -75,7 +75,7 @@ class Family:
         self._analysed: dict[str, Program] = {}
         self._rankers: dict[str, Ranker] = {}
         self._members: list[Member] = []
-        self._executables: dict[tuple[str, str], Executable] = {}
+        self._executables: dict[tuple[str, ...], Executable] = {}
         self._lock = threading.RLock()
 
     def unspecialized(self) -> "Family":
@@ -163,9 +163,12 @@ class Family:
             from torch_tilescale.lowering import pipeline
 
             program = replace(self.analysed(name), schedule=schedule)
+            if overlap != "off":
+                program = replace(program, dependent_launch=overlap)
             return pipeline.emit(Dump([*self.key, name]).run(program, pipeline.SCHEDULING))
 
-        key = name, repr(schedule)
+        overlap = dependent_launch.setting()
+        key = name, repr(schedule), overlap
         with self._lock:
             if key not in self._executables:
                 stored = [*key, self._origin]

@@ -36,12 +36,14 @@ class GpuLaunch:
         blocks: int,
         args: tuple[Argument, ...],
         current_stream: Callable[[int], int],
+        dependent: bool,
     ) -> None:
         self._function = function
         self._handle = function.handle
         self._context = function.gpu.context
         self._index = function.gpu.index
         self._blocks = blocks
+        self._dependent = dependent
         self._current_stream = current_stream
         self._packer = _Packer(function.gpu, args)
         self._configs: dict[int, Any] = {}
@@ -65,9 +67,8 @@ class GpuLaunch:
 
     def _configure(self, stream: int) -> Any:
         function = self._function
-        return driver.launch_config(
-            self._blocks, function.threads, function.cluster, function.shared_bytes, stream
-        )
+        sizes = self._blocks, function.threads, function.cluster, function.shared_bytes
+        return driver.launch_config(*sizes, stream, self._dependent)
 
 
 class _Packer:

@@ -26,6 +26,7 @@ class PassConfigKey(enum.StrEnum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TS_ENABLE_DEPENDENT_LAUNCH = "ts.enable_dependent_launch"
 
 
 def compile(
@@ -63,6 +64,8 @@ def compile(
         func = replace(func, body=walk.transform(func.body, _without_tma))
     if PassConfigKey.TL_ENABLE_FAST_MATH in enabled:
         func = use_fast_maths(func)
+    if PassConfigKey.TS_ENABLE_DEPENDENT_LAUNCH in enabled:
+        func = replace(func, dependent_launch="on")
     candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
     return Kernel(func, _outputs(func, out_idx), specialize, candidates)
 

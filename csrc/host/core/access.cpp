@@ -61,6 +61,7 @@ void check_shared_access(int offset, int bytes, bool writes) {
 }
 
 void check_global_access(const void* address, size_t bytes, bool writes) {
+  require_previous_kernel_done(writes ? "writes global memory" : "reads global memory");
   const uint64_t begin = reinterpret_cast<uint64_t>(address);
   for (const Span& tensor : cluster->launch->tensors) {
     if (begin >= tensor.begin && begin < tensor.end && bytes <= tensor.end - begin && (tensor.writable || !writes))

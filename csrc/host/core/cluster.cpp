@@ -52,6 +52,7 @@ thread_local Stacks stacks;
     if (--block.live_warps == 0) {
       if (block.sends_in_flight) fault(*self, "the block exits while a store from its cluster has yet to land in it.");
       check_tma_at_exit(block);
+      check_waited_at_exit(block);
       check_registers_at_exit(block);
     }
     release_barriers_held_by_exited_warp(block);

@@ -40,6 +40,7 @@ struct Launch {
   uint64_t seed;
   double timeout_seconds;
   int* next_block;  // The first that has neither started nor been cancelled.
+  bool dependent;   // The kernel before it may still be running.
 };
 
 enum class Outcome : int { finished, fault, deadlock };

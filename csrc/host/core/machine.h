@@ -62,6 +62,7 @@ struct Thread {
   void* operands = nullptr;  // This lane's share of a warp-wide instruction.
   uint loop_steps = 0;
   uint64_t proxy_fenced_at = 0;
+  bool waited_for_previous = false;
 
   std::vector<CpAsync> copies;
   size_t copies_landed = 0;
@@ -243,6 +244,10 @@ Mbarrier& find_mbarrier(const uint64_t* pointer, Block& owner, const char* instr
 Block& running_peer(int rank, const char* instruction);
 void count_arrival(const Thread& culprit, Mbarrier& barrier);
 void count_bytes(const Thread& culprit, Mbarrier& barrier, int bytes);
+
+// dependent_launch.cpp
+void require_previous_kernel_done(const char* action);
+void check_waited_at_exit(const Block& block);
 
 // tma.cpp
 void check_tma_at_exit(const Block& block);

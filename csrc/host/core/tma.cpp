@@ -89,6 +89,7 @@ void land(const Box& box, Block& target, int offset) {
 }
 
 void issue_load(void* dst, const Box& box, uint64_t* barrier, Block& target, const char* instruction) {
+  require_previous_kernel_done("issues a TMA load");
   const int offset = tile_offset(dst, box.map, instruction);
   Mbarrier* const state = &find_mbarrier(barrier, target, instruction);
   for_each_box_chunk(box.map, offset, [&](int, int shared) {
@@ -126,7 +127,10 @@ void tma_load_multicast(void* dst, uint64_t map, uint64_t* barrier, int mask, Co
   }
 }
 
+void tma_prefetch(uint64_t map, Coordinates origin) { checked_box(map, origin, "tma_prefetch"); }
+
 void tma_store(const void* src, uint64_t map, Coordinates origin, bool adds) {
+  require_previous_kernel_done("issues a TMA store");
   const Box box = checked_box(map, origin, "tma_store");
   if (!box.map.writable) fault(*self, "tma_store writes to a tensor that the kernel declares that it only reads.");
   const int lowest = *std::min_element(origin.values, origin.values + origin.rank);

@@ -79,4 +79,5 @@ class Launch(ctypes.Structure):
         ("seed", ctypes.c_uint64),
         ("timeout_seconds", ctypes.c_double),
         ("next_block", ctypes.POINTER(ctypes.c_int)),
+        ("dependent", ctypes.c_bool),
     )

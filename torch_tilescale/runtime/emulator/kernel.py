@@ -65,6 +65,7 @@ class EmulatedKernel:
             seed=_setting("TILESCALE_EMULATOR_SEED", 0) if seed is None else seed,
             timeout_seconds=_setting("TILESCALE_EMULATOR_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS),
             next_block=ctypes.pointer(next_block),
+            dependent=spec.dependent,
         )
         report = ctypes.create_string_buffer(_REPORT_BYTES)
         # Looping here lets Python handle Ctrl-C between clusters.
