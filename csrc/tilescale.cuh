@@ -13,6 +13,7 @@
 #include "device/launch_control.cuh"
 #include "device/dependent_launch.cuh"
 #include "device/tma.cuh"
+#include "device/mma.cuh"
 #include "device/wgmma.cuh"
 #endif
 

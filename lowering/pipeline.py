@@ -16,13 +16,14 @@ from torch_tilescale.lowering.launch import (
     TensorMapArg,
     TensorParam,
 )
-from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.check import check
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
 from torch_tilescale.lowering.passes.clusters import check_clusters
 from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
+from torch_tilescale.lowering.passes.gemms import classify_gemms, fit_gemms
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.operations import split_operations
@@ -33,6 +34,7 @@ from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
 from torch_tilescale.lowering.passes.signals import expand_multicasts, expose_buffers
 from torch_tilescale.lowering.passes.synchronize import synchronize
+from torch_tilescale.lowering.passes.target import check_target
 from torch_tilescale.lowering.printer import print_cuda
 from torch_tilescale.lowering.schedule.ranking import Ranker
 from torch_tilescale.lowering.schedule.verify import verify
@@ -48,21 +50,30 @@ def choose_schedule(program: Program) -> Program:
     if program.schedule is not None:
         return program
     sizes = {size.name: TYPICAL_SIZE for size in program.sizes}
-    _, best = Ranker(list_options(program), H100).rank(sizes)[0]
+    _, best = Ranker(list_options(program), program.machine).rank(sizes)[0]
     return replace(program, schedule=best.schedule)
 
 
 def verify_schedule(program: Program) -> Program:
     assert program.schedule is not None
-    return replace(program, plan=verify(outline_of(program), program.schedule))
+    plan = verify(outline_of(program), program.schedule)
+    threads = {
+        node.id: range(role.warps_lo * WARP, (role.warps_lo + role.team_warps) * WARP)
+        for name, role in plan.roles.items()
+        for node in plan.operations(name)
+    }
+    fitted = fit_gemms(program, threads)
+    return replace(program, plan=plan) if fitted is program else verify_schedule(fitted)
 
 
 ANALYSES: tuple[Pass, ...] = (
     check,  # shapes, types and regions are sound
+    check_target,  # the target has what the program uses
     expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
     expose_buffers,  # the program's own synchronization lists what it may be guarding
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
+    classify_gemms,  # every gemm has an instruction, and a result in the type that it adds in
     *PLACEMENT,  # every fragment is used in ways that one layout can serve
     split_operations,  # every operation has an id and its own guard
     classify_copies,  # every copy has an engine

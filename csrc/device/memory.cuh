@@ -69,6 +69,12 @@ TS_DEVICE void cp_async_arrive(uint64_t* barrier) {
 
 TS_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// This thread's copies since its last commit become a group, even if there are none.
+TS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when all but this thread's newest `Pending` groups have landed.
+template <int Pending> TS_DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
 // A warp stores four 8x8 matrices of 16-bit values. Lanes 8j to 8j+7 give the rows of matrix j.
 TS_DEVICE void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(m0),

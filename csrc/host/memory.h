@@ -7,6 +7,7 @@ namespace ts {
 
 namespace host {
 TS_EXPORT void copy_vector(void* dst, const void* src, int bytes);
+TS_EXPORT void cp_async_wait(int pending);
 }
 
 template <int Bytes> void copy_vector(void* dst, const void* src) {
@@ -27,6 +28,8 @@ template <typename T> void widen_pair(float* dst, const T* pair) { dst[0] = floa
 TS_EXPORT void cp_async(void* dst, const void* src, int valid_bytes);
 TS_EXPORT void cp_async_arrive(uint64_t* barrier);
 TS_EXPORT void cp_async_wait_all();
+TS_EXPORT void cp_async_commit();
+template <int Pending> void cp_async_wait() { host::cp_async_wait(Pending); }
 
 TS_EXPORT void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3);
 TS_EXPORT void fence_proxy_async();

@@ -11,6 +11,7 @@
 #include "launch_control.h"
 #include "dependent_launch.h"
 #include "tma.h"
+#include "mma.h"
 #include "wgmma.h"
 #include "entry.h"
 

@@ -13,7 +13,7 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.launch import DependentLaunch, SharedBlock, TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.shared import SharedLayout
-from torch_tilescale.lowering.machine import H100, WGMMA_DEPTH_BYTES
+from torch_tilescale.lowering.machine import H100, MACHINES, MMA_DEPTH_BYTES, Machine
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.outline import Space
 from torch_tilescale.lowering.schedule.plan import Plan
@@ -245,7 +245,8 @@ class Assert(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class Gemm(Stmt):
-    """`c += a @ b`, or `c = a @ b` where `clear` holds. `split` is the axis for warpgroups."""
+    """`c += a @ b`, or `c = a @ b` where `clear` holds. `split` is the axis for warps.
+    `engine` is the best instruction that it may use; only "fma" keeps all of a float32."""
 
     a: Region
     b: Region
@@ -254,11 +255,12 @@ class Gemm(Stmt):
     transpose_b: bool
     clear: Expr
     split: Literal["m", "n"] | None = None
+    engine: Literal["wgmma", "mma", "fma"] = "wgmma"
 
     @property
     def depth(self) -> int:
         """How much of K one instruction takes."""
-        return WGMMA_DEPTH_BYTES // self.a.buffer.element_bytes
+        return MMA_DEPTH_BYTES // self.a.buffer.element_bytes
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -332,7 +334,7 @@ class Placed(Stmt):
     """Statements at their place in a role's list, `lag` steps behind the loop.
 
     `slots` gives the version of each pipeline's buffers to use, and `produces` names those that
-    it holds as their producer. An asynchronous load signals `barrier`, and with a
+    it holds as their producer. An `asynchronous` load signals any `barrier`, and with a
     `multicast_rank` this block loads its share for the whole cluster.
     """
 
@@ -341,6 +343,7 @@ class Placed(Stmt):
     produces: tuple[str, ...] = ()
     lag: int = 0
     in_turn: bool = False
+    asynchronous: bool = False
     barrier: Expr | None = None
     multicast_rank: Expr | None = None
 
@@ -356,11 +359,12 @@ class Boundary(Stmt):
 class Access:
     """`by` is the agent. "apart" accesses cannot disturb each other: atomics, or each warp in its
     own part. A "handoff" gives a pipeline's slot to the other side. The "cluster" barrier takes
-    in every thread, so it needs no barrier around it."""
+    in every thread, so it needs no barrier around it. A "noted" access has happened already, so
+    only later ones need a barrier."""
 
     buffer: str
     writes: bool
-    by: Literal["threads", "apart", "tma", "wgmma", "handoff", "cluster"] = "threads"
+    by: Literal["threads", "apart", "tma", "wgmma", "handoff", "cluster", "noted"] = "threads"
     as_producer: bool = False
 
 
@@ -432,6 +436,10 @@ class Program:
     def cluster(self) -> int:
         """How many blocks the program itself puts in a cluster."""
         return math.prod(self.cluster_dims)
+
+    @property
+    def machine(self) -> Machine:
+        return MACHINES[self.arch]
 
     @property
     def verified(self) -> Plan:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch_tilescale.lowering.machine import WARP, WARPGROUP, WGMMA_ROWS
 from torch_tilescale.lowering.sizes import ceildiv
 
 
@@ -183,40 +182,6 @@ class FragmentLayout:
 
         text = " x ".join(f"[{' '.join(map(show, dim))}]" for dim in self.digits)
         return f"{text} in threads {self.part[0]} to {self.part[-1]}" if self.part else text
-
-
-def accumulator(rows: int, columns: int, down: int, across: int) -> FragmentLayout:
-    """wgmma's result, with `down` x `across` warpgroups each holding a rectangle."""
-    width = columns // across
-    row_digits = (
-        _thread(down, WARPGROUP),
-        _register(rows // down // WGMMA_ROWS, width // 2),
-        _thread(4, WARP),
-        _register(2, 2),
-        _thread(8, 4),
-    )
-    column_digits = (
-        _thread(across, WARPGROUP * down),
-        _register(width // 8, 4),
-        _thread(4, 1),
-        _register(2, 1),
-    )
-    return FragmentLayout((rows, columns), WARPGROUP * down * across, (row_digits, column_digits))
-
-
-def left_operand(rows: int, depth: int, down: int, across: int) -> FragmentLayout:
-    """wgmma's A in registers: as an accumulator, with a copy for each warpgroup across."""
-    return replace(accumulator(rows, depth, down, 1), threads=WARPGROUP * down * across)
-
-
-def warpgroup_split(layout: FragmentLayout) -> tuple[int, int] | None:
-    """The (down, across) that make this an accumulator's layout, if any do."""
-    groups = layout.threads // WARPGROUP
-    for down in range(1, groups + 1):
-        across = groups // down
-        if len(layout.shape) == 2 and layout == accumulator(*layout.shape, down, across):
-            return (down, across) if layout.covered == layout.shape else None
-    return None
 
 
 def coalesced(

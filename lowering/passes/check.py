@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torch_tilescale.lowering.dtypes import FP8, HALF_FLOATS
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
@@ -33,7 +32,8 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
-from torch_tilescale.lowering.machine import BLACKWELL, WGMMA_ROWS
+from torch_tilescale.lowering.machine import BLACKWELL
+from torch_tilescale.lowering.passes.gemms import check_gemm
 
 TILE_OPERATIONS = (
     *(Copy, Fill, Gemm, Scan, Reduce, Parallel),
@@ -74,7 +74,7 @@ def _check_body(
         if isinstance(stmt, (Copy, Scan, RemoteCopy)):
             _check_copy(stmt)
         elif isinstance(stmt, Gemm):
-            _check_gemm(stmt)
+            check_gemm(stmt)
         elif isinstance(stmt, Reduce):
             _check_reduce(stmt)
         if isinstance(stmt, (Store, Copy)) and stmt.atomic:
@@ -129,9 +129,8 @@ def _check_inside(bounds: Bounds, stmt: Stmt, region: Region, taken: Mapping[Var
 
 def _check_target(program: Program, stmt: Stmt) -> None:
     if program.arch == BLACKWELL:
-        if isinstance(stmt, Gemm):
-            raise ProgramError(f"T.gemm needs Hopper's wgmma, which {BLACKWELL} lacks.", stmt.where)
-    elif isinstance(stmt, TryCancel) or any(map(_reads_an_answer, walk.expressions(stmt))):
+        return
+    if isinstance(stmt, TryCancel) or any(map(_reads_an_answer, walk.expressions(stmt))):
         raise ProgramError(
             f"Cluster launch control needs {BLACKWELL}, and the target is {program.arch}.",
             stmt.where,
@@ -186,47 +185,4 @@ def _check_atomic(stmt: Store | Copy) -> None:
             f"T.atomic_add needs global or shared float32 or int32, and {buffer.name} is "
             f"{buffer.space} {buffer.dtype}.",
             stmt.where,
-        )
-
-
-def _check_gemm(gemm: Gemm) -> None:
-    def refuse(problem: str, details: str = "") -> ProgramError:
-        return ProgramError(problem, gemm.where, details=details)
-
-    a, b, c = gemm.a, gemm.b, gemm.c
-    for region in (a, b, c):
-        if len(region.extents) < 2 or set(region.extents[:-2]) - {1}:
-            raise refuse(f"T.gemm takes matrices, and {region.buffer.name} is {region.extents}.")
-    for buffer in (a.buffer, b.buffer):
-        if buffer.space not in ("shared", "fragment"):
-            raise refuse(
-                f"T.gemm reads shared tiles and fragments, and {buffer.name} is {buffer.space}.",
-                "Copy it to a tile from T.alloc_shared first.",
-            )
-    dtypes = {a.buffer.dtype, b.buffer.dtype}
-    if not (dtypes <= set(FP8) or any(dtypes == {name} for name in (*HALF_FLOATS, "float32"))):
-        raise refuse(
-            "T.gemm needs two float16 or two bfloat16 operands, two of fp8, or two of float32; "
-            f"{a.buffer.name} is {a.buffer.dtype} and {b.buffer.name} is {b.buffer.dtype}."
-        )
-    if a.buffer.dtype not in HALF_FLOATS and (gemm.transpose_a or not gemm.transpose_b):
-        raise refuse(
-            f"The tensor cores read {a.buffer.dtype} only with K innermost.",
-            "Store A as (M, K) and B as (N, K), and pass transpose_B=True.",
-        )
-    if (c.buffer.space, c.buffer.dtype) != ("fragment", "float32"):
-        raise refuse(
-            f"T.gemm accumulates in a float32 fragment, and {c.buffer.name} is "
-            f"{c.buffer.space} {c.buffer.dtype}."
-        )
-    m, n, k = gemm.mnk
-    left = a.extents[-2:][:: -1 if gemm.transpose_a else 1]
-    right = b.extents[-2:][:: -1 if gemm.transpose_b else 1]
-    if (left, right) != ((m, k), (k, n)):
-        raise refuse(f"After any transposes, {left} @ {right} does not give ({m}, {n}).")
-    if m % WGMMA_ROWS or n % 8 or k % gemm.depth:
-        raise refuse(
-            f"This product is {m} x {n} x {k}; the tensor cores need M, N and K to be multiples "
-            f"of {WGMMA_ROWS}, 8 and {gemm.depth}.",
-            "Use larger tiles. They may hang over the edge of a tensor.",
         )

@@ -7,8 +7,9 @@ from torch_tilescale.lowering.errors import CompileError, ResourceError, Schedul
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.launch import SharedBlock
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
-from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.exchanges import exchanges_of, partial_barriers, reserved_bytes
+from torch_tilescale.lowering.passes.gemms import fit_gemms
 from torch_tilescale.lowering.passes.layouts import layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.resources import register_counts, staged_stores
@@ -21,17 +22,19 @@ from torch_tilescale.lowering.schedule.budgets import (
 from torch_tilescale.lowering.schedule.drafts import Draft, drafts
 from torch_tilescale.lowering.schedule.feeds import find_feeds
 from torch_tilescale.lowering.schedule.model import WSGrid
+from torch_tilescale.lowering.schedule.outline import Outline
 from torch_tilescale.lowering.schedule.plan import Plan
 from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Rejected
 from torch_tilescale.lowering.schedule.replay import replay
 from torch_tilescale.lowering.schedule.resolve import resolve
-from torch_tilescale.lowering.schedule.shared_memory import plan_shared
+from torch_tilescale.lowering.schedule.shared_memory import extent, plan_shared
 from torch_tilescale.lowering.schedule.verify import check_grid, check_rules
 
 _MAX_DEPTH = 8
 # A shallower ring cannot cover a load's latency, so no staging space is worth going below this.
 _USEFUL_DEPTH = 3
 _STORE_DEPTHS = (4, 2, 1)
+_PORTABLE_DEPTHS = (5, 4, 3, 2, 1)
 # About 130 tiles run at once, and a block of them that is nearly square shares the most.
 _PANEL_TILES = 16
 _CLUSTER = 2
@@ -45,12 +48,16 @@ _Fit = tuple[Plan, tuple[SharedBlock, ...]]
 
 def list_options(program: Program, specialize: bool = True) -> Options:
     """Every candidate is free of races and deadlocks, and fits a block."""
-    return _Lister(program).options(specialize)
+    outline = outline_of(program)
+    if outline.has_wgmma and any(node.per_thread for node in outline.root.walk()):
+        program = fit_gemms(program, {n.id: range(program.threads) for n in outline.root.body})
+        outline = outline_of(program)
+    return _Lister(program, outline).options(specialize)
 
 
 class _Lister:
-    def __init__(self, program: Program) -> None:
-        self._program, self._outline = program, outline_of(program)
+    def __init__(self, program: Program, outline: Outline) -> None:
+        self._program, self._outline, self._machine = program, outline, outline.machine
         self._layouts: dict[int, _Layouts | CompileError] = {}
         self._candidates: list[Candidate] = []
 
@@ -89,12 +96,12 @@ class _Lister:
     def _add(self, draft: Draft, may_spill: bool) -> None:
         layouts = self._consumer_layouts(draft.warps)
         sizes = register_counts(self._program, layouts)
-        plan = resolve(self._outline, draft.schedule(_USEFUL_DEPTH, 1, H100))
+        plan = resolve(self._outline, draft.schedule(_USEFUL_DEPTH, 1, self._machine))
         held = sum(peak_registers(plan, draft.consumer, sizes).values())
-        spare = warpgroup_budgets(plan.schedule, H100)[-1] - held
+        spare = warpgroup_budgets(plan.schedule, self._machine)[-1] - held
         if spare < _AMPLE_REGISTERS and draft.specialized and not draft.lean_producer:
             return self._add(replace(draft, lean_producer=True), may_spill)
-        check_registers(plan, dict.fromkeys(plan.roles, sizes), H100)
+        check_registers(plan, dict.fromkeys(plan.roles, sizes), self._machine)
         own_work = (node for node in plan.operations(draft.consumer) if not node.is_load)
         wanted = (
             _LOADING_REGISTERS if any(n.work.loads_a_tile for n in own_work) else _WORKING_REGISTERS
@@ -102,7 +109,7 @@ class _Lister:
         if spare < wanted and not may_spill:
             raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")
         exchanges = [exchanges_of(self._program, plan, draft.consumer, layouts)]
-        barrier_ids(plan, H100, partial_barriers(exchanges))
+        barrier_ids(plan, self._machine, partial_barriers(exchanges))
         operations = [node.id for node in plan.operations(draft.consumer)]
         staged = staged_stores(self._program, operations, layouts)
         fitting = self._fitting(draft, staged, reserved_bytes(exchanges))
@@ -117,6 +124,8 @@ class _Lister:
 
     def _fitting(self, draft: Draft, staged: set[str], reserved: Mapping[str, int]) -> list[_Fit]:
         """An outer ring gives up its spare slot, if the inner one is short of space."""
+        if self._machine.is_portable:
+            return self._every_depth(draft, staged, reserved)
         fitting = list(self._deepest(draft, staged, reserved))
         has_outer = not all(draft.feeds.is_innermost(feed.scope) for feed in draft.feeds.feeds)
         least_staged = min(plan.schedule.store_depth for plan, _ in fitting)
@@ -127,6 +136,24 @@ class _Lister:
             return list(self._deepest(replace(draft, looks_ahead=False), staged, reserved))
         return fitting
 
+    def _every_depth(
+        self, draft: Draft, staged: set[str], reserved: Mapping[str, int]
+    ) -> list[_Fit]:
+        """Deepest first. With no producer, a shallower ring may gain by letting more blocks in."""
+        fitting: dict[int, _Fit] = {}
+        for depth in _PORTABLE_DEPTHS:
+            plan = resolve(self._outline, draft.schedule(depth, 1, self._machine))
+            if _depth(plan) in fitting or (fitting and depth == 1):
+                continue
+            try:
+                blocks = plan_shared(plan, {draft.consumer: staged}, reserved, self._machine)
+            except ResourceError:
+                if depth == 1:
+                    raise
+            else:
+                fitting[_depth(plan)] = plan, blocks
+        return list(fitting.values())
+
     def _deepest(
         self, draft: Draft, staged: set[str], reserved: Mapping[str, int]
     ) -> Iterator[_Fit]:
@@ -134,17 +161,19 @@ class _Lister:
         storage = self._outline.storage
         inner = [feed for feed in draft.feeds.feeds if draft.feeds.is_innermost(feed.scope)]
         slot_bytes = max((sum(storage[b].bytes for b in f.buffers) for f in inner), default=0)
-        most = max(min(_MAX_DEPTH, H100.shared_bytes // slot_bytes), 1) if slot_bytes else 1
+        most = (
+            max(min(_MAX_DEPTH, self._machine.shared_bytes // slot_bytes), 1) if slot_bytes else 1
+        )
         reached = 0
         for least in (min(_USEFUL_DEPTH, most), 1):
             for store_depth in _STORE_DEPTHS if staged else [2]:
                 for depth in range(most, max(least - 1, reached), -1):
-                    plan = resolve(self._outline, draft.schedule(depth, store_depth, H100))
+                    plan = resolve(self._outline, draft.schedule(depth, store_depth, self._machine))
                     stores = {
                         role: staged if role == draft.consumer else set() for role in plan.roles
                     }
                     try:
-                        yield plan, plan_shared(plan, stores, reserved, H100)
+                        yield plan, plan_shared(plan, stores, reserved, self._machine)
                     except ResourceError as too_large:
                         error = too_large
                     else:
@@ -194,11 +223,10 @@ def _depth(plan: Plan) -> int:
 
 
 def _resident(plan: Plan, blocks: tuple[SharedBlock, ...], registers: int) -> int:
-    warps = plan.schedule.num_warps
-    shared = max((block.offset + block.size for block in blocks), default=1)
+    warps, machine = plan.schedule.num_warps, plan.outline.machine
     limits = (
-        H100.shared_bytes // shared,
-        H100.resident_warps // warps,
-        H100.registers // (warps * WARP * registers),
+        machine.shared_bytes // max(extent(blocks), 1),
+        machine.resident_warps // warps,
+        machine.registers // (warps * WARP * registers),
     )
     return max(min(limits), 1)

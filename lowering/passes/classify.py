@@ -14,6 +14,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Copy,
     Engine,
     For,
+    Gemm,
     Program,
     Region,
     Stmt,
@@ -72,11 +73,19 @@ class _Classifier:
     def body(self, body: Body, loops: tuple[Stmt, ...]) -> Body:
         def one(stmt: Stmt) -> Stmt:
             if isinstance(stmt, Copy):
+                if stmt.to_tf32 and self._rounds_later(stmt.dst.buffer):
+                    stmt = replace(stmt, to_tf32=False, prefer=None)
                 return replace(stmt, engine=self.engine(stmt, loops))
             inner = (*loops, stmt) if isinstance(stmt, (For, While)) else loops
             return walk.map_bodies(stmt, lambda nested: self.body(nested, inner))
 
         return tuple(map(one, body))
+
+    def _rounds_later(self, tile: Buffer) -> bool:
+        """With no TMA, a tile that only mma.sync reads is rounded on its way there."""
+        readers = (s for s in walk.walk(self._program.body) if tile.name in walk.own_reads(s))
+        by_mma = all(isinstance(stmt, Gemm) and stmt.engine == "mma" for stmt in readers)
+        return by_mma and self._program.machine.is_portable
 
     def engine(self, copy: Copy, loops: tuple[Stmt, ...]) -> Engine:
         obstacles = {
@@ -114,6 +123,8 @@ class _Classifier:
         yield from self._against_vectors(copy.dst)
 
     def _against_tma(self, copy: Copy, loops: tuple[Stmt, ...]) -> Iterator[str]:
+        if self._program.machine.is_portable:
+            yield f"the target {self._program.arch} has no TMA"
         stores = copy.dst.buffer.space == "global"
         tensor, tile = (copy.dst, copy.src) if stores else (copy.src, copy.dst)
         yield from self._against_store(copy, loops) if stores else self._against_cp_async(copy)

@@ -4,10 +4,10 @@ from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import assign, do, elected, registers, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Access, Block, Body, Buffer, Declare, Role, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr
-from torch_tilescale.lowering.machine import H100, WARP, WARPGROUP_WARPS
+from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS
 from torch_tilescale.lowering.schedule.budgets import barrier_ids
 from torch_tilescale.lowering.schedule.model import WSSync
-from torch_tilescale.lowering.schedule.plan import Plan, Side, flatten
+from torch_tilescale.lowering.schedule.plan import Plan, Side, Step, flatten
 from torch_tilescale.lowering.schedule.shared_memory import barrier_name
 
 
@@ -60,6 +60,10 @@ class Handshakes:
         slot = self._ring("slot", side, trailing=trailing)
         return barriers(self._plan, side.pipeline, full).address(slot)
 
+    def signalled(self, side: Side) -> Expr | None:
+        """The barrier that a producer's asynchronous loads signal."""
+        return self.barrier(side, full=True)
+
     def advance(self, side: Side, trailing: bool = False) -> Stmt:
         return assign(self._positions[side, trailing], self._ring("next", side, trailing=trailing))
 
@@ -98,7 +102,7 @@ class Handshakes:
     def turn(self, takes: bool) -> Stmt:
         """Each taker waits on a barrier of its own, at which the one before it arrives."""
         role = self._plan.roles[self._role.name]
-        first = barrier_ids(self._plan, H100)[role.name, "turn"]
+        first = barrier_ids(self._plan, self._plan.outline.machine)[role.name, "turn"]
         barrier = f"NamedBarrier<{2 * role.warps // self._takers * WARP}>"
         if takes:
             return do(f"{barrier}::sync", first + self._taker)
@@ -112,20 +116,26 @@ class Handshakes:
             return wait, do("fence_proxy_async")
         return (wait,)
 
-    def sync(self, sync: WSSync, lag: int) -> Body:
+    def idle(self, sync: WSSync) -> Body:
+        """What stands for the sync in the steps of a prologue or an epilogue that skip it."""
+        return ()
+
+    def _handed(self, side: Side) -> tuple[Access, ...]:
+        return tuple(
+            Access(buffer, writes=True, by="handoff", as_producer=side.produces)
+            for buffer in self._plan.pipelines[side.pipeline].buffers
+        )
+
+    def sync(self, step: Step, sync: WSSync) -> Body:
         side = Side(sync.pipeline, sync.kind.produces)
         if sync.kind.opens:
             return self._open(side)
         trailing = bool(sync.delay)
         signal = self._signal(side, self.barrier(side, full=side.produces, trailing=trailing))
-        handed = tuple(
-            Access(buffer, writes=True, by="handoff", as_producer=side.produces)
-            for buffer in self._plan.pipelines[sync.pipeline].buffers
-        )
         moves = [self.advance(side, trailing)]
         if not trailing and (side, True) in self._positions:
             moves.append(self.advance(side, trailing=True))  # Another loop delays its releases.
-        return Block(signal, handed, lag), *moves
+        return Block(signal, self._handed(side), step.lag), *moves
 
     def _signal(self, side: Side, barrier: Expr) -> Body:
         plan = self._plan

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, elected, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Body, Comment, If, Let, Program, Role, Stmt
-from torch_tilescale.lowering.machine import H100, WARP, WARPGROUP_WARPS
+from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS
 from torch_tilescale.lowering.passes.grid import TileOrder
 from torch_tilescale.lowering.passes.handshakes import arrivals, barriers
 from torch_tilescale.lowering.passes.role_code import RoleCode
@@ -55,7 +55,7 @@ class _Materializer:
                 "slot",
             )
 
-        rings = itertools.product(self._plan.pipelines, (True, False))
+        rings = itertools.product(self._plan.with_mbarriers, (True, False))
         body = [stmt for name, full in rings for stmt in initialize(name, full)]
         for exchanges in self._program.exchanges.values():
             self._buffers.update({buffer.name: buffer for buffer in exchanges.buffers})
@@ -76,8 +76,8 @@ class _Materializer:
     def _branches(self) -> Body:
         """ptxas honours setmaxnreg only at the head of the arms of one if-else chain."""
         schedule = self._schedule
-        budgets = warpgroup_budgets(schedule, H100)
-        entry = entry_registers(schedule.num_warps, H100)
+        budgets = warpgroup_budgets(schedule, self._program.machine)
+        entry = entry_registers(schedule.num_warps, self._program.machine)
         cuts = range(0, schedule.num_warps + 1, WARPGROUP_WARPS)
         edges = [
             cut for cut in cuts if not any(r.warps_lo < cut < r.warps_hi for r in schedule.roles)

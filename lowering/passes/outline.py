@@ -29,18 +29,20 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 from torch_tilescale.lowering.layout.boxes import boxes_for
-from torch_tilescale.lowering.machine import WGMMA_ROWS
+from torch_tilescale.lowering.machine import WGMMA_ROWS, Machine
 from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.passes.coverage import overwrites
 from torch_tilescale.lowering.passes.edges import kept_where
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
 from torch_tilescale.lowering.schedule.model import MAX_CLUSTER, WSScope
 from torch_tilescale.lowering.schedule.outline import Kind, Node, Outline, Storage, Work
-from torch_tilescale.lowering.sizes import Size
+from torch_tilescale.lowering.sizes import Size, ceildiv
 
 # A maths function runs on a unit with an eighth of the lanes.
 _FUNCTION_INSTRUCTIONS = 8
 _ASSUMED_TRIPS = 8
+# The rows and columns that a warp typically takes of a large product.
+_WARP_SIDE = 64
 
 
 def outline_of(program: Program) -> Outline:
@@ -80,6 +82,8 @@ def outline_of(program: Program) -> Outline:
         program.cluster,
         tuple(b.name for stmt in signalling[:1] for b in stmt.exposed if b.space == "shared"),
         any(isinstance(stmt, ClusterBarrier) for stmt in signalling),
+        program.arch,
+        any(map(_is_wgmma, walk.walk(program.body))),
     )
 
 
@@ -192,6 +196,10 @@ def _is_edge_work(guards: list[Expr], rest: Body) -> bool:
     return False
 
 
+def _is_wgmma(stmt: Stmt) -> bool:
+    return isinstance(stmt, Gemm) and stmt.engine == "wgmma"
+
+
 def _demands_pipeline(stmt: Stmt) -> bool:
     return isinstance(stmt, Copy) and stmt.prefer == "tma" and stmt.src.buffer.space == "global"
 
@@ -212,7 +220,7 @@ def _loads(stmt: Stmt) -> list[Copy]:
 def _kind(stmt: Stmt) -> Kind:
     if isinstance(stmt, (For, While)):
         return "loop" if isinstance(stmt, For) else "while"
-    if isinstance(stmt, Gemm):
+    if _is_wgmma(stmt):
         return "gemm"
     if loads := _loads(stmt):
         return "tma_load" if loads[0].engine == "tma" else "cp_async_load"
@@ -249,13 +257,21 @@ def _instructions(expr: Expr) -> int:
     )
 
 
+def _product_work(gemm: Gemm, machine: Machine) -> Work:
+    m, n, k = gemm.mnk
+    width, of_a = gemm.b.buffer.element_bytes, m * k * (gemm.a.buffer.space == "shared")
+    if gemm.engine == "wgmma":  # Each 64 rows read all of B again.
+        return Work(flops=m * n * k * width, shared_bytes=(m // WGMMA_ROWS * n * k + of_a) * width)
+    shared_bytes = (ceildiv(m, _WARP_SIDE) * n * k + ceildiv(n, _WARP_SIDE) * of_a) * width
+    if gemm.engine == "fma":
+        return Work(instructions=m * n * k, shared_bytes=shared_bytes)
+    flops = int(m * n * k * width * machine.tensor_flops / machine.mma_flops)
+    return Work(flops=flops, shared_bytes=shared_bytes)
+
+
 def _work(stmt: Stmt, program: Program) -> Work:
     if isinstance(stmt, Gemm):
-        m, n, k = stmt.mnk
-        # Each 64 rows read all of B again.
-        elements = m // WGMMA_ROWS * n * k + (m * k if stmt.a.buffer.space == "shared" else 0)
-        width = stmt.b.buffer.element_bytes
-        return Work(flops=m * n * k * width, shared_bytes=elements * width)
+        return _product_work(stmt, program.machine)
     if isinstance(stmt, Reduce):
         return Work(instructions=stmt.src.size)
     if isinstance(stmt, (Copy, Scan, Fill)):

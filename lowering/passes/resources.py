@@ -8,8 +8,8 @@ from torch_tilescale.lowering.dtypes import HALF_FLOATS
 from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.nodes import Copy, Program, Stmt
-from torch_tilescale.lowering.layout.fragment import FragmentLayout, warpgroup_split
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.layout.fragment import FragmentLayout
+from torch_tilescale.lowering.layout.products import warp_columns
 from torch_tilescale.lowering.passes.exchanges import exchanges_of, partial_barriers, reserved_bytes
 from torch_tilescale.lowering.schedule.budgets import barrier_ids, check_registers
 from torch_tilescale.lowering.schedule.shared_memory import plan_shared
@@ -21,15 +21,17 @@ Layouts = Mapping[str, FragmentLayout]
 def fit_resources(program: Program) -> Program:
     plan, layouts = program.verified, program.fragment_layouts
     check_registers(
-        plan, {role: register_counts(program, layouts[role]) for role in plan.roles}, H100
+        plan,
+        {role: register_counts(program, layouts[role]) for role in plan.roles},
+        program.machine,
     )
     exchanges = {role: exchanges_of(program, plan, role, layouts[role]) for role in plan.roles}
-    barrier_ids(plan, H100, partial_barriers(exchanges.values()))
+    barrier_ids(plan, program.machine, partial_barriers(exchanges.values()))
     staged = {
         role: staged_stores(program, [node.id for node in plan.operations(role)], layouts[role])
         for role in plan.roles
     }
-    shared = plan_shared(plan, staged, reserved_bytes(exchanges.values()), H100)
+    shared = plan_shared(plan, staged, reserved_bytes(exchanges.values()), program.machine)
     return replace(program, exchanges=exchanges, shared=shared)
 
 
@@ -70,8 +72,7 @@ def matrix_store_width(copy: Copy, layouts: Layouts) -> int:
     ):
         return 0
     layout = layouts[copy.src.buffer.name].squeezed()
-    split = warpgroup_split(layout)
-    width = layout.shape[1] // split[1] if split and copy.dst.extents[-1] > 1 else 0
+    width = warp_columns(layout) if layout.copies == 1 and copy.dst.extents[-1] > 1 else 0
     return 0 if width % 16 else width
 
 

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import assign, registers, when
@@ -26,6 +27,7 @@ from torch_tilescale.lowering.ir.nodes import (
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
+from torch_tilescale.lowering.passes.copy_groups import CopyGroups
 from torch_tilescale.lowering.passes.grid import TileOrder
 from torch_tilescale.lowering.passes.handshakes import Handshakes
 from torch_tilescale.lowering.passes.software_pipeline import Part, SoftwarePipeline
@@ -66,7 +68,10 @@ def _with_fresh_variables(operation: Stmt) -> Body:
     return walk.transform(walk.substitute((operation,), fresh), rebound)
 
 
-_Item = tuple[int, Callable[[_Context], Body]]
+class _Item(NamedTuple):
+    lag: int
+    write: Callable[[_Context], Body]
+    idle: Body = ()
 
 
 def _version(buffer: Buffer, age: int) -> Buffer:
@@ -88,7 +93,8 @@ class RoleCode:
         self._program, self._plan, self._role, self._order = program, program.verified, role, order
         self._steps = self._plan.steps[role.name]
         self._teams = self._plan.roles[role.name].teams
-        self._handshakes = Handshakes(self._plan, role)
+        kind = CopyGroups if program.machine.is_portable else Handshakes
+        self._handshakes = kind(self._plan, role)
         self._operations = dict(_operations(program.body))
         self.buffers = list(self._handshakes.buffers)
         self.originals: dict[str, str] = {}
@@ -107,7 +113,7 @@ class RoleCode:
         context = _Context({self._program.thread: self._role.thread})
         work = (
             *map(Declare, private),
-            *(s for _, code in self._items(self._steps) for s in code(context)),
+            *(s for item in self._items(self._steps) for s in item.write(context)),
         )
         start, owner = self._handshakes.start(), scalar.const(0)
         if self._teams > 1:
@@ -138,7 +144,7 @@ class RoleCode:
         for step in steps:
             if step.body is not None:
                 fills = [fill for fill, loop in clears.items() if loop is step]
-                items.append((step.lag, self._scope(step, fills, step in handovers)))
+                items.append(_Item(step.lag, self._scope(step, fills, step in handovers)))
             elif step not in clears and step not in handovers.values():
                 items += self._leaf(step)
         return items
@@ -146,12 +152,12 @@ class RoleCode:
     def _leaf(self, step: Step) -> list[_Item]:
         entry, handshakes = step.entry, self._handshakes
         if isinstance(entry, WSTurn):
-            return [(step.lag, lambda _: (handshakes.turn(entry.takes),))]
+            return [_Item(step.lag, lambda _: (handshakes.turn(entry.takes),))]
         if not isinstance(entry, WSSync):
-            return [(step.lag, lambda context: (self._place(step, context),))]
-        signal: _Item = (step.lag, lambda _: handshakes.sync(entry, step.lag))
+            return [_Item(step.lag, lambda context: (self._place(step, context),))]
+        signal = _Item(step.lag, lambda _: handshakes.sync(step, entry), handshakes.idle(entry))
         move_on = handshakes.advance(Side(entry.pipeline, entry.kind.produces))
-        return [(step.lag - entry.delay, lambda _: (move_on,)), signal] if entry.delay else [signal]
+        return [_Item(step.lag - entry.delay, lambda _: (move_on,))] * bool(entry.delay) + [signal]
 
     def _place(self, step: Step, context: _Context) -> Placed:
         assert step.node
@@ -171,7 +177,8 @@ class RoleCode:
             produces=tuple(b for side in filled for b in plan.pipelines[side.pipeline].buffers),
             lag=step.lag,
             in_turn=step.in_turn and self._teams == 1,
-            barrier=self._handshakes.barrier(filled[0], full=True) if asynchronous else None,
+            asynchronous=asynchronous,
+            barrier=self._handshakes.signalled(filled[0]) if asynchronous else None,
             multicast_rank=self._order.rank if multicast else None,
             id=step.node.id,
             where=step.node.where,
@@ -216,21 +223,26 @@ class RoleCode:
         give = (self._handshakes.turn(takes=False),) if gives_turn else ()
         counter = self._variable(f"{node.id}.trips") if isinstance(loop, While) else None
 
-        def part(outer: _Context, lag: int, write: Callable[[_Context], Body]) -> Part:
+        def part(outer: _Context, item: _Item) -> Part:
+            lag, write, idle = item
             versions = dict(outer.versions)
             for name, (first, last) in step.rotated.items():
                 age = min(max(lag, first), last) - first
                 versions[name] = _version(self._program.buffers[name], age)
             if isinstance(loop, While):
-                return Part(lag, lambda _: write(replace(outer, versions=versions)))
+                return Part(lag, lambda _: write(replace(outer, versions=versions)), idle)
             clears = dict(outer.clears)
             clears.update((gemm, scalar.equals(loop.var, loop.start)) for gemm in gemms)
             values = outer.values
-            return Part(lag, lambda i: write(_Context({**values, loop.var: i}, versions, clears)))
+            return Part(
+                lag, lambda i: write(_Context({**values, loop.var: i}, versions, clears)), idle
+            )
 
         def code(outer: _Context) -> Body:
-            parts = [part(outer, *item) for item in items]
-            pipeline = SoftwarePipeline(parts, self._shift(step), give)
+            parts = [part(outer, item) for item in items]
+            pipeline = SoftwarePipeline(
+                parts, self._shift(step), give, self._program.machine.is_portable
+            )
             header = outer.apply(replace(loop, body=(), id=None))
             if isinstance(header, For):
                 body = pipeline.counted(header, tuple(self._place(fill, outer) for fill in fills))

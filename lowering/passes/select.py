@@ -38,6 +38,7 @@ from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_wi
 from torch_tilescale.lowering.schedule.shared_memory import staging_name
 from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, signals, tma, vectors
 from torch_tilescale.lowering.select.elementwise import Scalars, lower_fill
+from torch_tilescale.lowering.select.mma import lower_warp_gemm
 from torch_tilescale.lowering.select.parallel import lower_parallel
 from torch_tilescale.lowering.select.reduce import lower_reduce
 from torch_tilescale.lowering.select.scan import lower_scan
@@ -56,8 +57,8 @@ def select_instructions(program: Program) -> Program:
         counters = needs.counters.get(stmt.name, {}).values()
         start = (new for counter in counters for new in (Declare(counter), assign(counter, 0)))
         body = reduce_cluster.with_late_meeting(site, (*start, *body, *signals.last_meeting(site)))
-        if staging_name(stmt.name) in needs.buffers:  # Shared memory must outlast its readers.
-            body += (do("tma_store_wait_read<0>"),)
+        if staging_name(stmt.name) in needs.buffers and not program.machine.is_portable:
+            body += (do("tma_store_wait_read<0>"),)  # Shared memory must outlast its readers.
         return [replace(stmt, body=body)]
 
     body = walk.transform(program.body, role)
@@ -111,6 +112,8 @@ def _lower(site: Site, stmt: Stmt) -> Body:
     accesses = _accesses(site, walk.reads([stmt]), walk.writes([stmt]))
     if isinstance(stmt, Copy):
         return _lower_copy(site, stmt, accesses)
+    if isinstance(stmt, Gemm) and stmt.engine != "wgmma":
+        return _block(site, stmt, lower_warp_gemm(site, stmt), accesses)
     if isinstance(stmt, Gemm):
         operands = {region.buffer.name for region in (stmt.a, stmt.b, stmt.c)}
         accesses = [replace(a, by="wgmma") if a.buffer in operands else a for a in accesses]
@@ -167,7 +170,10 @@ def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
     if src.space == "global" and copy.engine == "tma" and site.placed.barrier is not None:
         return _block(site, copy, tma.lower_tma_load(site, copy), by_tma(src.name))
     if src.space == "global" and copy.engine != "sync":
-        wait = (do("cp_async_wait_all"),) if site.placed.barrier is None else ()
+        wait = () if site.placed.asynchronous else (do("cp_async_wait_all"),)
+        if site.placed.asynchronous and site.program.machine.is_portable:
+            # The verifier has checked that the loads of one span write different parts.
+            accesses = [replace(a, by="apart") if a.buffer == dst.name else a for a in accesses]
         return _block(site, copy, vectors.lower_cp_async(site, copy) + wait, accesses)
     if is_staged(copy, site.layouts):
         staging = Access(staging_name(site.role.name), writes=True, by="apart")

@@ -12,19 +12,22 @@ from torch_tilescale.lowering.ir.scalar import Expr
 
 @dataclass(frozen=True)
 class Part:
-    """`code(i)` is this part's code for iteration `i`."""
+    """`code(i)` is this part's code for iteration `i`. `idle` runs in the steps that skip it."""
 
     lag: int
     code: Callable[[Expr], Body]
+    idle: Body = ()
 
 
 @dataclass(frozen=True)
 class SoftwarePipeline:
-    """`shift` ends every step. `before_drain` runs once, when the last iteration has begun."""
+    """`shift` ends every step. `before_drain` runs once, when the last iteration has begun.
+    A `rolled` epilogue is a loop, which keeps a deep pipeline's code short."""
 
     parts: Sequence[Part]
     shift: Body = ()
     before_drain: Body = ()
+    rolled: bool = False
 
     @property
     def _depth(self) -> int:
@@ -32,9 +35,11 @@ class SoftwarePipeline:
 
     def _step(self, now: Expr, runs: Callable[[int], Expr | bool]) -> Body:
         body: list[Stmt] = []
-        for lag, parts in itertools.groupby(self.parts, key=lambda part: part.lag):
-            if scalar.as_int(condition := scalar.lift(runs(lag))) != 0:
-                body += when(condition, [stmt for part in parts for stmt in part.code(now - lag)])
+        for lag, group in itertools.groupby(self.parts, key=lambda part: part.lag):
+            condition, parts = scalar.lift(runs(lag)), list(group)
+            running = parts if scalar.as_int(condition) != 0 else []
+            code = [stmt for part in running for stmt in part.code(now - lag)]
+            body += when(condition, code, [stmt for part in parts for stmt in part.idle])
         return (*body, *self.shift, Boundary("step"))
 
     def _prologue(self, trips: Expr) -> Body:
@@ -44,7 +49,20 @@ class SoftwarePipeline:
 
         return tuple(stmt for now in range(self._depth) for stmt in step(now))
 
+    def _rolled_epilogue(self, trips: Expr) -> Body:
+        extra, depth = scalar.var("draining"), self._depth
+
+        def runs(lag: int) -> Expr | bool:
+            tests = [extra < lag] * (lag < depth)
+            tests += [trips + extra >= lag] * ((scalar.as_int(trips) or 0) < lag)
+            return lag > 0 and scalar.all_of(tests)
+
+        return (For(extra, scalar.const(0), scalar.const(depth), self._step(trips + extra, runs)),)
+
     def _epilogue(self, trips: Expr, least_trips: int) -> Body:
+        if self.rolled and self._depth > 1:
+            return self._rolled_epilogue(trips)
+
         def step(extra: int) -> Body:
             def runs(lag: int) -> Expr | bool:
                 return lag > extra and (least_trips + extra >= lag or trips + extra >= lag)

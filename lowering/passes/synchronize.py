@@ -196,9 +196,8 @@ class _Synchronizer:
 
     def _prepare(self, block: Block, state: _State) -> tuple[Body, _State]:
         body, state = self._wait(state, self._in_the_way(block, state))
-        common = [
-            a for a in block.accesses if self._is_common(a) and a.by not in ("handoff", "cluster")
-        ]
+        ordered = ("handoff", "cluster", "noted")
+        common = [a for a in block.accesses if self._is_common(a) and a.by not in ordered]
         fence = any(
             name == access.buffer or (name, access.buffer) in self._aliases
             for access in common
@@ -229,7 +228,11 @@ class _Synchronizer:
 
     def _record(self, block: Block, state: _State) -> _State:
         if handed := {(a.buffer, a.as_producer) for a in block.accesses if a.by == "handoff"}:
-            gone = frozenset(a for a in state.unordered if (a.buffer, a.as_producer) in handed)
+            gone = frozenset(
+                a
+                for a in state.unordered
+                if (a.buffer, a.as_producer) in handed and a.by != "noted"
+            )
             unfenced = state.unfenced - {name for name, _ in handed}
             return replace(
                 state,

@@ -67,7 +67,9 @@ class Draft:
         roles, num_warps = self._roles(machine)
         pipelines = [WSPipeline(name, buffers, depths[name]) for name, buffers in rings.items()]
         scopes = [
-            self._scope(scope, min((depths[f.name] for f in self.feeds.of(scope)), default=1))
+            self._scope(
+                scope, min((depths[f.name] for f in self.feeds.of(scope)), default=1), machine
+            )
             for scope in self.feeds.scopes
         ]
         return WSSchedule(num_warps, roles, pipelines, scopes, grid=grid, store_depth=store_depth)
@@ -113,7 +115,7 @@ class Draft:
         ]
         return roles, groups * WARPGROUP_WARPS
 
-    def _scope(self, scope: Node, depth: int) -> WSScope:
+    def _scope(self, scope: Node, depth: int, machine: Machine) -> WSScope:
         feeds = self.feeds.of(scope)
         loads = {load.id for feed in feeds for load in feed.loads}
         can_lag = (
@@ -128,12 +130,20 @@ class Draft:
                 scope.id, {WORKER: self._in_step(scope, self._consume(scope, computed, 0, False))}
             )
         computed = [node for node in computed if node.id not in self.feeds.support]
+        if machine.is_portable:
+            return WSScope(scope.id, {WORKER: self._with_one_barrier(scope, computed, depth - 1)})
         # The ring also holds the slot whose release is late.
         lead = max(depth - 2, 0)
         return WSScope(
             scope.id,
             {WORKER: self._produce(scope) + self._consume(scope, computed, lead, depth > 1)},
         )
+
+    def _with_one_barrier(self, scope: Node, computed: Sequence[Node], lead: int) -> list[Entry]:
+        """The waits go first, so that their barrier also frees the last step's slots for loads."""
+        consumer = self._consume(scope, computed, lead, can_lag=False)
+        waits = [e for e in consumer if lead and isinstance(e, WSSync) and e.kind.opens]
+        return waits + self._produce(scope) + [entry for entry in consumer if entry not in waits]
 
     def _load(self, feed: Feed) -> list[Entry]:
         loads = [WSOpRef(load.id) for load in feed.loads]
@@ -240,18 +250,21 @@ def drafts(outline: Outline, feeds: Feeds, specialize: bool) -> Iterator[list[Dr
     asked = outline.threads // WARP
     if any(node.per_thread for node in nodes):
         tiers = [[asked]]
-    else:
+    elif outline.has_wgmma:
         # With more than three warpgroups, each has too few registers to keep wgmma in flight.
-        tiers = [[4, 8, 12], [16]] if has_gemm else [[asked], [8, 16], [32]]
+        tiers = [[4, 8, 12], [16]]
+    else:
+        tiers = [[asked], [4, 8], [16]] if has_gemm else [[asked], [8, 16], [32]]
+    specialize = specialize and not outline.machine.is_portable
     for counts in tiers:
-        piped = [d for warps in counts for d in _pipelined(outline, feeds, warps, has_gemm)]
+        piped = [d for warps in counts for d in _pipelined(outline, feeds, warps)]
         plain = [Draft(no_feeds(outline), warps, specialized=False) for warps in counts]
         piped = [draft for draft in piped if specialize or not draft.specialized]
         # Tensor cores idle through a load that is not pipelined.
         yield from [piped, plain] if has_gemm else [plain + piped]
 
 
-def _pipelined(outline: Outline, feeds: Feeds, warps: int, has_gemm: bool) -> Iterator[Draft]:
+def _pipelined(outline: Outline, feeds: Feeds, warps: int) -> Iterator[Draft]:
     if not feeds.feeds:
         return
     loops = [phases(n for n in scope.body if not n.is_load) for scope in feeds.scopes[1:]]
@@ -268,6 +281,6 @@ def _pipelined(outline: Outline, feeds: Feeds, warps: int, has_gemm: bool) -> It
         for offsets in [False, True] if can_offset else [False]:
             for turns in [False, True] if can_turn else [False]:
                 yield Draft(feeds, warps, specialized=True, turns=turns, offsets=offsets)
-            if has_gemm and warps == WARPGROUP_WARPS:
+            if outline.has_wgmma and warps == WARPGROUP_WARPS:
                 yield Draft(feeds, warps, specialized=True, teams=2, offsets=offsets)
     yield Draft(feeds, warps, specialized=False)

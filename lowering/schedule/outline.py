@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from torch_tilescale.lowering.errors import Location
+from torch_tilescale.lowering.machine import H100, MACHINES, Machine
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSGrid
 from torch_tilescale.lowering.sizes import Size, names_in
@@ -54,7 +55,7 @@ class Node:
     limits vary with, and `computed_axes` leaves out those that only index a table. `part` is the
     constant region that a load writes, and `cluster_sizes` are the numbers of blocks that can split
     it. A `demanded` load must go through a pipeline, and a `per_thread` operation means something
-    else with another thread count.
+    else with another thread count. Only a wgmma, which runs behind the threads, is of kind "gemm".
     """
 
     id: str
@@ -117,6 +118,12 @@ class Outline:
     cluster: int = 1
     exposed: tuple[str, ...] = ()
     meets: bool = False
+    arch: str = H100.arch
+    has_wgmma: bool = False
+
+    @property
+    def machine(self) -> Machine:
+        return MACHINES[self.arch]
 
     @property
     def size_names(self) -> set[str]:

@@ -77,6 +77,11 @@ class Plan:
     def pipelines(self) -> dict[str, WSPipeline]:
         return {pipeline.name: pipeline for pipeline in self.schedule.pipelines}
 
+    @property
+    def with_mbarriers(self) -> list[str]:
+        """The pipelines that have them. The portable path counts groups of copies instead."""
+        return [] if self.outline.machine.is_portable else list(self.pipelines)
+
     @functools.cached_property
     def pipeline_of(self) -> dict[str, WSPipeline]:
         return {buffer: p for p in self.schedule.pipelines for buffer in p.buffers}

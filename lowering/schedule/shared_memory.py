@@ -15,6 +15,7 @@ BARRIER_BYTES = 8
 # A warp stages 16 rows of 128 bytes at a time.
 STAGING_SLOT_BYTES = 2048
 _WIDEST_ALIGNMENT = 1024
+_USEFUL_BLOCKS = 4
 
 
 def staging_name(role: str) -> str:
@@ -60,11 +61,13 @@ def plan_shared(
     tenants += [_Tenant(name, 1, size) for name, size in reserved.items()]
     tenants.sort(key=lambda tenant: (-tenant.alignment, -tenant.size, tenant.name))
     # Sharing costs barriers, so it is the second resort.
-    for sharing in (False, True):
-        blocks = _pack(tenants, sharing)
-        total = max((block.offset + block.size for block in blocks), default=0)
-        if total <= machine.shared_bytes:
+    packings = [_pack(tenants, sharing) for sharing in (False, True)]
+    if machine.is_portable:  # With no producer, only other blocks hide a block's waits.
+        packings.sort(key=lambda blocks: -min(machine.blocks_with(extent(blocks)), _USEFUL_BLOCKS))
+    for blocks in packings:
+        if extent(blocks) <= machine.shared_bytes:
             return blocks
+    total = extent(packings[-1])
     rows = [f"  {t.name}: {t.copies} x {t.bytes:,} bytes = {t.size:,}" for t in tenants]
     raise ResourceError(
         f"The kernel needs {total:,} bytes of shared memory; an {machine.name} block has "
@@ -73,6 +76,10 @@ def plan_shared(
         *(plan.outline.storage[t.name].where for t in tenants if t.name in plan.outline.storage),
         details="\n".join(rows) + "\n\nUse shallower pipelines or smaller tiles.",
     )
+
+
+def extent(blocks: Sequence[SharedBlock]) -> int:
+    return max((block.offset + block.size for block in blocks), default=0)
 
 
 def _pack(tenants: Sequence[_Tenant], sharing: bool) -> tuple[SharedBlock, ...]:
@@ -92,7 +99,7 @@ def _pack(tenants: Sequence[_Tenant], sharing: bool) -> tuple[SharedBlock, ...]:
 
 def _rings(plan: Plan) -> Iterator[_Tenant]:
     for name, pipeline in plan.pipelines.items():
-        for full in (True, False):
+        for full in (True, False) if name in plan.with_mbarriers else ():
             yield _Tenant(barrier_name(name, full), pipeline.depth, BARRIER_BYTES)
         # A ring is free once its consumer is done, unless the next tile's loads are already coming.
         consumer = plan.role_of[Side(name, produces=False)].name

@@ -29,6 +29,7 @@ def verify(outline: Outline, schedule: WSSchedule) -> Plan:
 
 def check_rules(plan: Plan) -> None:
     """Everything that can be seen without replaying the plan."""
+    _check_machine(plan)
     _check_signalling(plan)
     _check_ends(plan)
     _check_balance(plan)
@@ -39,6 +40,21 @@ def check_rules(plan: Plan) -> None:
         if role.teams > 1:
             _check_teams(plan, role)
     check_grid(plan)
+
+
+def _check_machine(plan: Plan) -> None:
+    schedule, machine = plan.schedule, plan.outline.machine
+    for uses, feature in (
+        (len(schedule.roles) > 1, "several roles"),
+        (any(role.max_nreg for role in schedule.roles), "a max_nreg"),
+        (schedule.grid.cluster > 1, "clusters"),
+    ):
+        if uses and machine.is_portable:
+            raise ScheduleError(
+                f"This schedule has {feature}, which the target {machine.arch!r} cannot honour.",
+                schedule.where,
+                details='Compile for "sm_90a", or leave the schedule to the compiler.',
+            )
 
 
 def _check_signalling(plan: Plan) -> None:
@@ -185,14 +201,6 @@ def _are_disjoint(a: Node, b: Node) -> bool:
 
 def _check_warpgroups(plan: Plan, role: WSRole) -> None:
     whole = role.warps_lo % WARPGROUP_WARPS == 0 and role.team_warps % WARPGROUP_WARPS == 0
-    for operation in plan.operations(role.name):
-        if operation.work.flops and not whole:
-            raise ScheduleError(
-                f"{operation.id!r} needs whole warpgroups (4 warps, from a multiple of 4), and "
-                f"role {role.name!r} has teams of {role.team_warps} from warp {role.warps_lo}.",
-                role.where,
-                operation.where,
-            )
     takes_turns = any(isinstance(step.entry, WSTurn) for step in flatten(plan.steps[role.name]))
     if takes_turns and role.teams == 1 and not (whole and role.warps > WARPGROUP_WARPS):
         raise ScheduleError(

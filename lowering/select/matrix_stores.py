@@ -14,6 +14,7 @@ from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.lowering.layout.shared import SharedLayout
 from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.passes.resources import matrix_store_width
 from torch_tilescale.lowering.schedule.shared_memory import STAGING_SLOT_BYTES, staging_name
 from torch_tilescale.lowering.select.elementwise import Scalars
@@ -48,17 +49,25 @@ def _store_square(
         floats = (scalar.cast(value, "float32") for value in values)
         return value_of(f"pack<{CUDA_TYPES[dtype]}>", *floats, dtype="uint32")
 
+    if site.program.machine.is_portable:
+        return tuple(do("store_word", _pair_address(site, i, address), pair(i)) for i in range(4))
     lane = site.role.thread % WARP
     return (do("stmatrix", address(lane % _SIDE, lane // _SIDE * 8), *map(pair, range(4))),)
+
+
+def _pair_address(site: Site, index: int, address: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Where one of this thread's four pairs goes in a square."""
+    lane = site.role.thread % WARP
+    return address(lane // 4 + index % 2 * 8, lane % 4 * 2 + index // 2 * 8)
 
 
 def _store_floats(
     site: Site, copy: Copy, square: Expr, address: Callable[[Expr, Expr], Expr]
 ) -> Body:
-    source, lane = site.flat(copy.src.buffer), site.role.thread % WARP
+    source = site.flat(copy.src.buffer)
 
     def pair(index: int) -> Stmt:
-        target = address(lane // 4 + index % 2 * 8, lane % 4 * 2 + index // 2 * 8)
+        target = _pair_address(site, index, address)
         return do("copy_vector<8>", target, source.address(square * _SQUARE_REGISTERS + 2 * index))
 
     return tuple(map(pair, range(4)))
@@ -103,9 +112,8 @@ class _StagedStore:
     def lower(self) -> Body:
         registers = self._site.flat(self._copy.src.buffer).extents[0]
         pieces = registers // _SQUARE_REGISTERS // (self._columns // _SIDE)
-        return do("tma_store_wait_read<0>"), *repeat(
-            pieces, self._piece, "piece", self._site.bounds
-        )
+        free = [do("tma_store_wait_read<0>")] * (not self._site.program.machine.is_portable)
+        return *free, *repeat(pieces, self._piece, "piece", self._site.bounds)
 
     def _address(self, row: Expr, column: Expr) -> Expr:
         simplify = self._site.bounds.simplify
@@ -135,8 +143,19 @@ class _StagedStore:
             *when(reused, [do(f"tma_store_wait_read<{depth - 1}>")]),
             do("sync_warp"),
             *repeat(squares, stage, "square", site.bounds),
-            *(self._by_tma(*corner) if by_tma else self._by_lanes(*corner)),
+            *(self._by_tma(*corner) if by_tma else self._by_threads(*corner)),
         )
+
+    def _by_threads(self, top: Expr, left: Expr) -> Body:
+        site, dst, run = self._site, self._copy.dst, ALIGNMENT // self._size
+        if (
+            not site.program.machine.is_portable
+            or vector_width(site.program, site.bounds, dst) < run
+        ):
+            return self._by_lanes(top, left)
+        whole_runs = site.bounds.simplify(scalar.equals(dst.buffer.shape[-1] % run, 0))
+        by_runs = do("sync_warp"), *self._by_runs(top, left)
+        return when(whole_runs, by_runs, self._by_lanes(top, left))
 
     def _by_tma(self, top: Expr, left: Expr) -> Body:
         site, dst = self._site, self._copy.dst

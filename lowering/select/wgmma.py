@@ -9,8 +9,7 @@ from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, repeat, value_of
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Call, Gemm, Let, Region, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr
-from torch_tilescale.lowering.layout.fragment import warpgroup_split
-from torch_tilescale.lowering.layout.shared import SWIZZLE_ROWS
+from torch_tilescale.lowering.layout.products import warpgroup_split
 from torch_tilescale.lowering.machine import (
     WARPGROUP_WARPS,
     WGMMA_MAX_COLUMNS,
@@ -20,12 +19,14 @@ from torch_tilescale.lowering.select.elementwise import Scalars
 from torch_tilescale.lowering.select.matrix_stores import CUDA_TYPES
 from torch_tilescale.lowering.select.site import Site
 
-_PTX_TYPES = {
+PTX_TYPES = {
     "bfloat16": "bf16",
     "float16": "f16",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "float32": "tf32",
+    "int8": "s8",
+    "uint8": "u8",
 }
 
 
@@ -43,7 +44,7 @@ class _Instruction:
 
     @property
     def _kinds(self) -> tuple[str, str]:
-        return _PTX_TYPES[self.a_dtype], _PTX_TYPES[self.b_dtype]
+        return PTX_TYPES[self.a_dtype], PTX_TYPES[self.b_dtype]
 
     @property
     def name(self) -> str:
@@ -94,10 +95,10 @@ def pin(registers: Buffer) -> Stmt:
     """Keep the compiler from moving uses of a flat fragment across a fence or a wait."""
     if registers.dtype == "float32":
         return do(f"pin<{registers.extents[0]}>", registers.address(0))
-    return do(f"pin<{registers.extents[0] // 2}>", _words(registers, 0))
+    return do(f"pin<{registers.extents[0] // 2}>", words(registers, 0))
 
 
-def _words(registers: Buffer, index: Expr | int) -> Expr:
+def words(registers: Buffer, index: Expr | int) -> Expr:
     return scalar.call(scalar.pointer_to("uint32"), "ts::as_words", registers.address(index))
 
 
@@ -110,20 +111,10 @@ def _is_streamed(site: Site, tile: Buffer) -> bool:
 
 
 class _SharedOperand:
-    def __init__(self, site: Site, gemm: Gemm, region: Region, transposed: bool) -> None:
+    def __init__(self, site: Site, region: Region, transposed: bool) -> None:
         self._site, self._tile, self._transposed = site, region.buffer, transposed
         self._origin = [Scalars(site).value(start) for start in region.origin]
         layout = self._tile.shared_layout
-        column_step = layout.slab_columns if transposed else gemm.depth
-        steps = zip((SWIZZLE_ROWS, column_step), self._origin[-2:], strict=True)
-        if not layout.swizzle or not all(site.bounds.divides(step, start) for step, start in steps):
-            raise LayoutError(
-                f"The tensor cores cannot read this part of {self._tile.name}{layout.shape}: the "
-                f"tile needs a multiple of {SWIZZLE_ROWS} rows and of {gemm.depth} columns, and a "
-                f"slice must start at a multiple of {SWIZZLE_ROWS} rows and of {column_step} "
-                "columns.",
-                gemm.where,
-            )
         slab_bytes = layout.shape[-2] * layout.swizzle if transposed else 16
         start = site.plain_address(self._tile, [0] * len(layout.shape))
         descriptor = value_of(
@@ -165,8 +156,8 @@ def lower_gemm(site: Site, gemm: Gemm) -> Body:
     columns = _instruction_columns(gemm, width)
     result = site.flat(gemm.c.buffer)
     a_registers = site.flat(gemm.a.buffer) if gemm.a.buffer.space == "fragment" else None
-    a = None if a_registers else _SharedOperand(site, gemm, gemm.a, gemm.transpose_a)
-    b = _SharedOperand(site, gemm, gemm.b, not gemm.transpose_b)
+    a = None if a_registers else _SharedOperand(site, gemm.a, gemm.transpose_a)
+    b = _SharedOperand(site, gemm.b, not gemm.transpose_b)
     step, dtypes = gemm.depth, (gemm.a.buffer.dtype, gemm.b.buffer.dtype)
     instruction = _Instruction(
         columns, step, *dtypes, gemm.transpose_a if a else None, not gemm.transpose_b
@@ -180,7 +171,7 @@ def lower_gemm(site: Site, gemm: Gemm) -> Body:
             left = a.at(group % down * height + strip * WGMMA_ROWS, depth * step)
         else:
             assert a_registers
-            left = _words(a_registers, strip * (k // 2) + depth * (step // 2))
+            left = words(a_registers, strip * (k // 2) + depth * (step // 2))
         right = b.at(group // down * width + piece * columns, depth * step)
         target = result.address(strip * (width // 2) + piece * (columns // 2))
         return [Call(instruction.name, (target, left, right, scalar.tirx.any(keeps, depth > 0)))]

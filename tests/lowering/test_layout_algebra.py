@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torch_tilescale.lowering.layout.boxes import boxes_for
-from torch_tilescale.lowering.layout.fragment import accumulator, coalesced, warpgroup_split
+from torch_tilescale.lowering.layout.fragment import coalesced
+from torch_tilescale.lowering.layout.products import accumulator, warpgroup_split
 from torch_tilescale.lowering.layout.shared import SharedLayout
 
 

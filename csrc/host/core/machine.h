@@ -66,6 +66,7 @@ struct Thread {
 
   std::vector<CpAsync> copies;
   size_t copies_landed = 0;
+  std::vector<size_t> copy_groups;  // How many copies had been issued at each commit.
   std::vector<TmaStore> stores;
   int store_groups = 0;
 

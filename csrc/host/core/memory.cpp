@@ -59,6 +59,15 @@ void copy_vector(void* dst, const void* src, int bytes) {
   memmove(dst, src, bytes);
 }
 
+void cp_async_wait(int pending) {
+  std::vector<size_t>& groups = self->copy_groups;
+  if (groups.size() <= size_t(pending)) return;
+  const size_t count = groups.end()[-pending - 1];
+  groups.erase(groups.begin(), groups.end() - pending);
+  if (count > self->copies_landed) linger(self->block->rank);
+  land_copies(*self, count);
+}
+
 }  // namespace ts::host
 
 namespace ts {
@@ -88,6 +97,8 @@ void cp_async_wait_all() {
   linger(self->block->rank);
   land_copies(*self, copies_issued(*self));
 }
+
+void cp_async_commit() { self->copy_groups.push_back(copies_issued(*self)); }
 
 void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
   StmatrixOperands operands{shared_offset(row, kChunkBytes, kChunkBytes, "stmatrix"), {m0, m1, m2, m3}};
