@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_tilescale.ops import library
-from torch_tilescale.ops.gemm import fused_plans, fused_shapes, plans
+from torch_tilescale.ops.gemm import fused_plans, fused_shapes, plans, vendor
 from torch_tilescale.ops.gemm.autograd import differentiable_gemm
 from torch_tilescale.ops.gemm.shapes import check_out, output_shape
 
@@ -13,7 +13,7 @@ def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _gemm_out(a: Tensor, b: Tensor, bias: Tensor | None, timed: int = 0, *, out: Tensor) -> None:
-    plans.gemm(a, b, bias, out, timed)
+    (vendor.fastest_gemm if timed else plans.gemm)(a, b, bias, out, timed)
 
 
 def _fake_out(a: Tensor, b: Tensor, bias: Tensor | None, timed: int = 0, *, out: Tensor) -> None:
@@ -25,7 +25,7 @@ library.set_autograd("gemm", differentiable_gemm)
 library.autocast_like_matmul("gemm")
 
 # Private: it has no autograd and no autocast, and trusts that `out` overlaps no operand.
-# `timed` is how many candidate kernels to time, or 0 to choose by estimate.
+# `timed` is how many candidate kernels to time, beside torch's, or 0 to choose by estimate.
 library.define(
     "_gemm_out(Tensor a, Tensor b, Tensor? bias, int timed=0, *, Tensor(a!) out) -> ()",
     _gemm_out,

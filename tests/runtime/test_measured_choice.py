@@ -139,7 +139,11 @@ def test_a_written_schedule_is_not_tuned_away():
         torch_tilescale.compile(matmul.program(*SIZES), schedule=schedule, autotune=True)
 
 
-def test_max_autotune_reaches_the_op(stored, timed, monkeypatch):
+def records_of(stored):
+    return [json.loads(entry.read("record.json")) for entry in stored.values()]
+
+
+def test_max_autotune_times_our_kernels_and_then_torchs(stored, timed, monkeypatch):
     monkeypatch.setenv("TILESCALE_EMULATE", "1")
     clear_plans()
     a, b = (torch.randint(-4, 5, (72, 72)).half() for _ in range(2))
@@ -147,10 +151,34 @@ def test_max_autotune_reaches_the_op(stored, timed, monkeypatch):
     options = {"max_autotune": True, "timed_candidates": 2}
     compiled = torch.compile(lambda a, b: a @ b, backend="tilescale", options=options)
     assert torch.equal(compiled(a, b), a @ b)
-    assert [len(members) for members in timed] == [2]
-    assert only_record(stored)["size_class"]["M"] == 96
+    assert len(timed[0]) == 2 and timed[1:] == [["TileScale", "torch"]]
+    assert [record["size_class"]["M"] for record in records_of(stored)] == [96, 96]
     assert torch.equal(state, torch.random.get_rng_state())
     clear_plans()
+
+
+@pytest.mark.parametrize(("batch", "op"), [((), "aten::addmm"), ((2,), "aten::baddbmm")])
+def test_the_race_with_torch_is_kept_and_its_winner_runs(stored, timed, batch, op):
+    a, b, bias = (
+        torch.randint(-4, 5, shape).half() for shape in ((*batch, 72, 72),) * 2 + ((72,),)
+    )
+
+    def torch_runs():
+        clear_plans()
+        out = torch.empty_like(a)
+        torch.ops.tilescale._gemm_out(a, b, bias, 1, out=out)
+        with torch.profiler.profile(acc_events=True) as trace:
+            torch.ops.tilescale._gemm_out(a, b, bias, 1, out=out.zero_())
+        clear_plans()
+        assert torch.equal(out, a @ b + bias)
+        return op in {event.name for event in trace.events()}
+
+    assert torch_runs() and torch_runs() and len(timed) == 2
+    key, record = list(stored)[-1], records_of(stored)[-1]
+    for change in ({"winner": "TileScale"}, {"version": 2}):
+        stored[key] = cache.Entry(None, {"record.json": json.dumps(record | change).encode()})
+        assert not torch_runs()
+    assert len(timed) == 2
 
 
 @pytest.mark.gpu
@@ -170,4 +198,5 @@ def test_max_autotune_with_cuda_graphs(stored):
         for _ in range(3):
             x = torch.randn(776, 520, dtype=torch.bfloat16, device="cuda")
             torch.testing.assert_close(compiled(x), model(x), atol=1e-2, rtol=1e-2)
-    assert len(only_record(stored)["microseconds"]) == tuning.DEFAULT_CANDIDATES
+    ours, race = (record["microseconds"] for record in records_of(stored))
+    assert len(ours) == tuning.DEFAULT_CANDIDATES and list(race) == ["TileScale", "torch"]

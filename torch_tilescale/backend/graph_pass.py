@@ -11,6 +11,7 @@ from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.policy import Policy
+from torch_tilescale.backend.prebuilding import Kernels
 from torch_tilescale.runtime.cache import package_hash
 
 _TIMED = "tilescale_timed_candidates"
@@ -23,11 +24,15 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     _register_lowerings()
     backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     fuse_products(graph, policy)
+    kernels = Kernels()
     for candidate in matchers.candidates(graph):
         reason = policy.why_left(candidate)
         log_decision(candidate, reason, backward)
-        if reason is None and isinstance(candidate.offer, Call) and not candidate.offer.made:
-            _replace(graph, candidate, policy)
+        if reason is None and isinstance(candidate.offer, Call):
+            kernels.add(candidate)
+            if not candidate.offer.made:
+                _replace(graph, candidate, policy)
+    kernels.build()
 
 
 def log_decision(candidate: Candidate, reason: str | None, backward: bool = False) -> None:

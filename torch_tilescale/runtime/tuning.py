@@ -1,27 +1,30 @@
 """Measured choice: times a family's best few candidates, and keeps the winner."""
 
+import functools
 import itertools
 import json
 import logging
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
-from tqdm import tqdm
 
 from torch_tilescale import _torch_private
 from torch_tilescale.lowering import records
 from torch_tilescale.lowering.errors import CompileError
-from torch_tilescale.lowering.launch import TensorParam
+from torch_tilescale.lowering.launch import KernelSpec, TensorParam
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime import cache
 from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.building import build_together
 from torch_tilescale.runtime.executable import Executable, layout_of
 from torch_tilescale.runtime.family import Family, Member, varied
 
 RECORD_VERSION = 1
 DEFAULT_CANDIDATES = 8
+
+_Name = TypeVar("_Name")
 
 _RECORD = "record.json"
 _ROUNDS = 11
@@ -52,12 +55,15 @@ def measured_choice(
     device: torch.device,
     make_values: Callable[[], Sequence[object]],
     count: int = DEFAULT_CANDIDATES,
+    rivals: Sequence[Member] = (),
 ) -> Executable:
-    """The fastest kernel for this GPU and size class. The values are left as they were."""
+    """The fastest kernel for this GPU and size class. The values are left as they were.
+
+    `rivals` are the first to be timed beside the default, whatever their estimates.
+    """
     gpu, sizes_class = _gpu_name(device), size_class(sizes)
     key = [*family.key, str(gpu), json.dumps(sizes_class)]
-    entry = cache.lookup("tuning", key)
-    record = json.loads(entry.read(_RECORD)) if entry else None
+    record = _read(key)
     if record and record["version"] > RECORD_VERSION:
         _log.warning("A tuning record is from a newer TileScale, so the estimates choose instead.")
         return family.executable_of(default)
@@ -67,8 +73,8 @@ def measured_choice(
         _log.warning("TileScale chooses %s by estimate, since %s.", family.name, reason)
         return family.executable_of(default)
 
-    ranked = varied(dict.fromkeys([default, *family.rank(sizes)]), _MOST_OF_A_KIND)
-    times = _measure(_build(family, ranked, count), make_values())
+    ranked = varied(dict.fromkeys([default, *rivals, *family.rank(sizes)]), _MOST_OF_A_KIND)
+    times = _measure(_build(family, ranked, count, device), make_values())
     winner = min(times, key=lambda member: times[member] * (1 if member is default else _MARGIN))
     record = {
         "version": RECORD_VERSION,
@@ -80,9 +86,47 @@ def measured_choice(
         "schedule": json.loads(records.dumps(winner.candidate.schedule)),
         "microseconds": {member.summary: round(time, 2) for member, time in times.items()},
     }
-    cache.store("tuning", key, {_RECORD: json.dumps(record, indent=1).encode()})
-    _log.info("Measured %s at %s: %s", family.name, dict(sizes), record["microseconds"])
+    _keep(key, record)
     return family.executable_of(winner)
+
+
+def vendor_wins(
+    name: Sequence[str],
+    sizes: Mapping[str, int],
+    device: torch.device,
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+) -> bool:
+    """Whether torch's kernel is the faster for this GPU and size class. `name` starts with the
+    op's. Either call may be run many times."""
+    gpu, sizes_class = _gpu_name(device), size_class(sizes)
+    key = ["against torch", *name, str(gpu), json.dumps(sizes_class)]
+    record = _read(key)
+    if record is None and not _why_not_time(device):
+        calls = {"TileScale": ours, "torch": theirs}
+        for call in calls.values():  # The first call tunes, loads or builds.
+            call()
+        times = _time(calls, lambda: None, device)
+        record = {
+            "version": RECORD_VERSION,
+            "kernel": name[0],
+            "gpu": gpu,
+            "size_class": sizes_class,
+            "winner": "torch" if times["torch"] * _MARGIN < times["TileScale"] else "TileScale",
+            "microseconds": {who: round(time, 2) for who, time in times.items()},
+        }
+        _keep(key, record)
+    return bool(record and record["version"] <= RECORD_VERSION and record["winner"] == "torch")
+
+
+def _read(key: Sequence[str]) -> dict[str, Any] | None:
+    entry = cache.lookup("tuning", key)
+    return json.loads(entry.read(_RECORD)) if entry else None
+
+
+def _keep(key: Sequence[str], record: Mapping[str, object]) -> None:
+    cache.store("tuning", key, {_RECORD: json.dumps(record, indent=1).encode()})
+    _log.info("Measured %(kernel)s at %(size_class)s: %(microseconds)s", record)
 
 
 def _gpu_name(device: torch.device) -> str | None:
@@ -111,19 +155,17 @@ def _load(family: Family, record: Mapping[str, object]) -> Executable | None:
         return None
 
 
-def _build(family: Family, ranked: Sequence[Member], count: int) -> dict[Member, Executable]:
-    """NVRTC releases the GIL, so each cubin builds while the next kernel is being printed."""
-    executables, builds = {}, []
-    progress = tqdm(
-        total=min(count, len(ranked)), desc=f"Tuning {family.name}", leave=False, disable=None
-    )
-    with ThreadPoolExecutor() as pool, progress:
+def _build(
+    family: Family, ranked: Sequence[Member], count: int, device: torch.device
+) -> dict[Member, Executable]:
+    executables = {}
+
+    def printed() -> Iterator[KernelSpec]:
         for member in itertools.islice(family.buildable(ranked), count):
             executables[member] = family.executable_of(member)
-            builds.append(pool.submit(executables[member].build))
-            builds[-1].add_done_callback(lambda _: progress.update())
-        for build in builds:
-            build.result()
+            yield executables[member].spec
+
+    build_together(printed(), min(count, len(ranked)), device, f"Tuning {family.name}")
     return executables
 
 
@@ -151,11 +193,11 @@ def _measure(
         executable(*arguments)
         expected = expected or [tensor.clone() for tensor in stand_ins.values()]
         if all(map(_agree, stand_ins.values(), expected)):
-            correct[member] = executable
+            correct[member] = functools.partial(executable, *arguments)
         else:
             _log.warning("This candidate's result differs, so it is dropped: %s", member.summary)
     device = next(value.device for value in values if isinstance(value, torch.Tensor))
-    return _time(correct, arguments, reset, device)
+    return _time(correct, reset, device)
 
 
 def allocate(
@@ -183,28 +225,25 @@ def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def _time(
-    executables: Mapping[Member, Executable],
-    arguments: Sequence[object],
-    reset: Callable[[], None],
-    device: torch.device,
-) -> dict[Member, float]:
+    calls: Mapping[_Name, Callable[[], object]], reset: Callable[[], None], device: torch.device
+) -> dict[_Name, float]:
     """Medians of interleaved runs, each from a cold L2 and queued before the GPU reaches it."""
-    samples: dict[Member, list[float]] = {member: [] for member in executables}
-    order = list(executables)
+    samples: dict[_Name, list[float]] = {name: [] for name in calls}
+    order = list(calls)
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         for _ in range(_ROUNDS):
-            for member in order:
+            for name in order:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 reset()
                 _torch_private.pause_gpu(_QUEUEING_CYCLES)
                 flush.sum()
                 start.record()
-                executables[member](*arguments)
+                calls[name]()
                 end.record()
                 end.synchronize()
-                samples[member].append(start.elapsed_time(end) * 1e3)
+                samples[name].append(start.elapsed_time(end) * 1e3)
             order = order[1:] + order[:1]
             if sum(map(sum, samples.values())) > _TIME_LIMIT_MICROSECONDS:
                 break
-    return {member: statistics.median(times) for member, times in samples.items()}
+    return {name: statistics.median(times) for name, times in samples.items()}
