@@ -4,10 +4,10 @@ Importing this registers `torch.ops.tilescale` and the backend's name. The compi
 when a kernel is first missing from the cache.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 from torch_tilescale.backend.entry import register as _register_backend
+from torch_tilescale.compat import modules as _modules
 from torch_tilescale.lowering.errors import (
     CompileError,
     DeadlockError,
@@ -39,35 +39,41 @@ __all__ = [
     "ProgramError",
     "ResourceError",
     "ScheduleError",
+    "TensorSupplyType",
     "TileScaleError",
+    "autotune",
     "compile",
     "explain",
     "jit",
+    "lower",
 ]
 
 _LAZY = {
-    "PassConfigKey": "torch_tilescale.runtime.jit",
-    "EmulatorDeadlock": "torch_tilescale.runtime.emulator",
-    "EmulatorError": "torch_tilescale.runtime.emulator",
-    "compile": "torch_tilescale.runtime.jit",
-    "explain": "torch_tilescale.backend.explain",
-    "jit": "torch_tilescale.runtime.jit",
+    "backend.explain": "explain",
+    "runtime.autotuner": "autotune",
+    "runtime.compiling": "PassConfigKey compile lower",
+    "runtime.emulator": "EmulatorDeadlock EmulatorError",
+    "runtime.inputs": "TensorSupplyType",
+    "runtime.jit": "jit",
+    **_modules.NAMES[""],
 }
 
 if TYPE_CHECKING:
     from torch_tilescale.backend.explain import explain
+    from torch_tilescale.runtime.autotuner import autotune
+    from torch_tilescale.runtime.compiling import PassConfigKey, compile, lower
     from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError
-    from torch_tilescale.runtime.jit import PassConfigKey, compile, jit
+    from torch_tilescale.runtime.inputs import TensorSupplyType
+    from torch_tilescale.runtime.jit import jit
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        return _modules.look_up("", _LAZY, name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *__all__})
 
 
+_modules.add_submodules()
 _register_backend()

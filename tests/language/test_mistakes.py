@@ -331,8 +331,8 @@ def misplaced_operand(X, n):
     T.gemm(a[:, 8:72], b, c, clear_accum=True)  # here
 
 
-@mistake("holds one T.Kernel")
-def second_kernel(X, n):
+@mistake("cannot stand inside another")
+def nested_kernel(X, n):
     with T.Kernel(1):  # here
         pass
 
@@ -380,8 +380,8 @@ def test_mistakes_in_a_heading():
         with T.Kernel(1, threads=48):  # here
             pass
 
-    def grid_from_a_number(X: T.Tensor(8), n: T.int32):
-        with T.Kernel(n):  # here
+    def grid_from_memory(X: T.Tensor(8, T.int32)):
+        with T.Kernel(X[0]):  # here
             pass
 
     for function, message in [
@@ -392,7 +392,7 @@ def test_mistakes_in_a_heading():
         (outside, "outside `with T.Kernel"),
         (empty, "X is empty"),
         (odd_block, "threads is 48; it must be a multiple of 32"),
-        (grid_from_a_number, "`n` must follow from the tensors' sizes"),
+        (grid_from_memory, r"`X\[0\]` must follow from the tensors' sizes"),
     ]:
         with refused(message):
             ts.compile(T.prim_func(function))

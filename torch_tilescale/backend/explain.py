@@ -22,7 +22,7 @@ from torch_tilescale.runtime.errors import ArgumentError
 
 _POLICY = Policy(assume_hopper=True)
 # Compared by name, since importing it would load the compiler.
-_KERNEL_MODULE = "torch_tilescale.runtime.kernel"
+_KERNEL_MODULES = ("torch_tilescale.runtime.kernel", "torch_tilescale.runtime.jit")
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
@@ -37,9 +37,9 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """
     if not callable(fn):
         raise TypeError(f"explain's fn is {fn!r}; it must be a function or a module.")
-    if type(fn).__module__ == _KERNEL_MODULE:
-        spec = fn._describe(*args, **kwargs)  # type: ignore[attr-defined]
-        return Report([Kernel.of(spec.name, False, "", "", spec)], declined=[], graphs=0)
+    if type(fn).__module__ in _KERNEL_MODULES:
+        specs = fn._describe(*args, **kwargs)  # type: ignore[attr-defined]
+        return Report([Kernel.of(s.name, False, "", "", s) for s in specs], declined=[], graphs=0)
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_one_at_a_time)

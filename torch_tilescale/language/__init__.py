@@ -1,5 +1,6 @@
 """The tile language: `import torch_tilescale.language as T`."""
 
+from torch_tilescale.language import fp8
 from torch_tilescale.language.barriers import (
     alloc_barrier,
     alloc_cluster_barrier,
@@ -37,6 +38,7 @@ from torch_tilescale.language.clusters import (
     cluster_wait,
     copy_cluster,
 )
+from torch_tilescale.language.eager import const
 from torch_tilescale.language.launch_control import (
     clc_get_first_ctaid_x,
     clc_get_first_ctaid_y,
@@ -72,6 +74,7 @@ from torch_tilescale.language.operations import (
     fill,
     gemm,
 )
+from torch_tilescale.language.procedure import alloc_global, empty
 from torch_tilescale.language.reductions import (
     cluster_reduce,
     cummax,
@@ -98,6 +101,7 @@ from torch_tilescale.lowering.schedule.model import (
     WSTurn,
 )
 
+Buffer = Tensor
 bool = dtype("bool")
 int8, int16, int32, int64 = map(dtype, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(dtype, ("uint8", "uint16", "uint32", "uint64"))
@@ -106,6 +110,7 @@ float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
 
 __all__ = [
     "WSID",
+    "Buffer",
     "ClusterKernel",
     "Fragment",
     "GemmWarpPolicy",
@@ -127,6 +132,7 @@ __all__ = [
     "alloc_barrier",
     "alloc_cluster_barrier",
     "alloc_fragment",
+    "alloc_global",
     "alloc_local",
     "alloc_shared",
     "alloc_var",
@@ -153,6 +159,7 @@ __all__ = [
     "cluster_reduce",
     "cluster_sync",
     "cluster_wait",
+    "const",
     "copy",
     "copy_cluster",
     "cummax",
@@ -160,6 +167,7 @@ __all__ = [
     "device_assert",
     "dtype",
     "dynamic",
+    "empty",
     "erf",
     "exp",
     "exp2",
@@ -169,6 +177,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "fp8",
     "gemm",
     "get_thread_binding",
     "if_then_else",

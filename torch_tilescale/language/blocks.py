@@ -47,10 +47,10 @@ class Kernel:
 
     def __enter__(self) -> Any:
         builder = current()
-        if builder.frames and not builder.launch:
-            raise mistake("T.Kernel cannot stand inside a loop, a branch or a T.ws_op.")
+        if builder.frames:
+            raise mistake("T.Kernel cannot stand inside another, a loop, a branch or a T.ws_op.")
         if builder.launch:
-            raise mistake("A program holds one T.Kernel, and this is its second.")
+            builder.next_launch()
         hints = _hints(self.hints, ("bx", "by", "bz")[: len(self._grid)])
         axes = tuple(map(builder.variable, hints))
         self._launch = Launch(self._grid, axes, self._threads, here(), self._cluster_dims)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +44,34 @@ class TensorType:
     dtype: DType
 
 
-def Tensor(shape: Shape, dtype: object = "float32") -> Any:
-    """The annotation of a contiguous tensor in global memory."""
+class _Subscriptable:
+    """`T.Tensor[[m, n], dtype]` means `T.Tensor((m, n), dtype)`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self(*key) if isinstance(key, tuple) else self(key)
+
+
+@_Subscriptable
+def Tensor(shape: Shape, dtype: object = "float32", data: "Tile | None" = None) -> Any:
+    """The annotation of a contiguous tensor in global memory. With `data=X.data`, a tensor that
+    starts where X does, and shares its memory."""
     sizes = _dimensions(shape)
-    return StridedTensor(sizes, [math.prod(sizes[i + 1 :]) for i in range(len(sizes))], dtype)
+    kind = StridedTensor(sizes, [math.prod(sizes[i + 1 :]) for i in range(len(sizes))], dtype)
+    if data is None:
+        return kind
+    if not isinstance(data, Tile) or data.buffer.space != "global":
+        raise mistake(f"data is {data!r}; it must be `X.data`, for a tensor X in global memory.")
+    return MadeTensor(kind, data)
 
 
+@_Subscriptable
 def StridedTensor(shape: Shape, strides: Shape, dtype: object = "float32") -> Any:
     """The annotation of a tensor in global memory, with strides in elements."""
     sizes, steps = _dimensions(shape), _dimensions(strides)
@@ -109,6 +131,11 @@ class Tile:
     def name(self) -> str:
         return self.buffer.name
 
+    @property
+    def data(self) -> "Tile":
+        """For `T.Tensor(shape, dtype, data=X.data)`."""
+        return self
+
     def __getitem__(self, key: Any) -> Any:
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) != len(self.shape):
@@ -145,6 +172,15 @@ class Tile:
 
     def __repr__(self) -> str:
         return f"the {self._space} buffer {self.hint or ''}{self.shape}"
+
+
+class MadeTensor(Tile):
+    """A tensor that the host makes at each call: new memory, or a view of `source`'s."""
+
+    def __init__(self, kind: TensorType, source: Tile | None = None) -> None:
+        super().__init__(kind.shape, kind.dtype, "global", kind.strides)
+        self.source: Tile | None = getattr(source, "source", None) or source
+        current().made.append(self)
 
 
 class Variable(Value):

@@ -2,17 +2,19 @@
 
 import contextlib
 import contextvars
+import copy
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
+from typing import Any
 
 from torch_tilescale.language.reads import Reads
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.names import Names
-from torch_tilescale.lowering.ir.nodes import Body, Buffer, Stmt
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.schedule.model import WSID, WSSchedule
@@ -72,19 +74,57 @@ class Launch:
 
 
 class Builder:
+    """`made` holds the tensors that the host makes at each call. In an eager function, `constant`
+    gives a T.const's value, and `declare` a parameter that the body annotates."""
+
     def __init__(self) -> None:
         self.names = Names()
         self.buffers: dict[str, Buffer] = {}
         self.frames: list[Frame] = []
         self.reads = Reads()
-        self.launch: Launch | None = None
         self.thread = scalar.var(self.names.fresh("thread_id"))
+        self.earlier: list[Builder] = []
+        self.made: list[Any] = []
+        self.constant: Callable[[str], Any] | None = None
+        self.declare: Callable[[str, Any], Any] | None = None
+        self._begin_launch()
+
+    def _begin_launch(self) -> None:
+        """What belongs to one T.Kernel."""
+        self.launch: Launch | None = None
         self.layouts: dict[str, tuple[FragmentLayout, Location | None]] = {}
         self.blocks_per_sm: int | None = None
         self.barriers: dict[str, tuple[int, ...]] = {}
         self.cluster_barriers: set[str] = set()
         self.schedule: WSSchedule | None = None
         self.schedule_where: Location | None = None
+
+    def next_launch(self) -> None:
+        self.earlier.append(copy.copy(self))
+        self.buffers = {name: b for name, b in self.buffers.items() if b.space == "global"}
+        self._begin_launch()
+
+    def program(self, name: str, params: tuple[Any, ...], sizes: tuple[Var, ...]) -> Program:
+        launch = self.launch
+        assert launch is not None
+        return Program(
+            name=name,
+            params=params,
+            sizes=sizes,
+            grid=launch.grid,
+            block_axes=launch.axes,
+            threads=launch.threads,
+            thread=self.thread,
+            buffers={p.name: p for p in params if isinstance(p, Buffer)} | self.buffers,
+            body=launch.body,
+            where=launch.where,
+            cluster_dims=launch.cluster_dims,
+            blocks_per_sm=self.blocks_per_sm,
+            barriers=self.barriers,
+            written_layouts=self.layouts,
+            schedule=self.schedule,
+            schedule_where=self.schedule_where,
+        )
 
     def variable(self, hint: str, dtype: str = "int32") -> Var:
         return scalar.var(self.names.fresh(hint), dtype)

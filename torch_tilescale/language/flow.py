@@ -56,6 +56,12 @@ class Flow:
             value = self.snapshot(name, value)
         return self.introduce(name, value)
 
+    def declare(self, name: str, given: Any, kind: Callable[[], Any]) -> Any:
+        """`name: kind` in the body, which in an eager function declares a parameter."""
+        if self._builder.declare is None or isinstance(given, Tile | Value):
+            return given
+        return self.introduce(name, self._builder.declare(name, kind()))
+
     def unpack(self, values: Any, hints: Sequence[str]) -> Any:
         """Read every value of `a, b = ...` before any of the stores, as Python does."""
         values = tuple(values)

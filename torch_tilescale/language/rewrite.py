@@ -45,6 +45,10 @@ def _rebind(method: str, target: ast.AST | None) -> list[ast.stmt]:
     ]
 
 
+def _parameters(code: types.CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
@@ -112,7 +116,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is None:
-            return ast.Pass()
+            name = ast.unparse(node.target)
+            if name not in _parameters(self._code):
+                return ast.Pass()
+            given, kind = ast.Name(name, ast.Load()), _later(self.visit(node.annotation))
+            return ast.Assign([node.target], _call("declare", ast.Constant(name), given, kind))
         return self.visit_Assign(ast.Assign([node.target], node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
@@ -178,7 +186,8 @@ class _Rewriter(ast.NodeTransformer):
         return _call("compare", node.left, *links)
 
 
-def _definition(code: types.CodeType) -> ast.FunctionDef:
+def definition(code: types.CodeType) -> ast.FunctionDef:
+    """A function's syntax tree, with the line numbers of its file."""
     try:
         lines, first_line = inspect.getsourcelines(code)
     except OSError as error:
@@ -201,9 +210,8 @@ def _definition(code: types.CodeType) -> ast.FunctionDef:
 
 @functools.lru_cache(maxsize=256)
 def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
-    function = _definition(code)
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    introductions = (f"{_FLOW}.introduce({name!r}, {name})" for name in parameters)
+    function = definition(code)
+    introductions = (f"{_FLOW}.introduce({name!r}, {name})" for name in _parameters(code))
     start = ast.parse("; ".join([f"{_FLOW} = {_FLOW_TYPE}()", *introductions]))
     ast.increment_lineno(start, function.lineno - 1)
     function.body = [*start.body, *_Rewriter(code)._block(function.body)]

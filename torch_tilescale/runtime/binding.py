@@ -122,15 +122,7 @@ def sizing_scalars(spec: KernelSpec) -> frozenset[str]:
 
 def bind(spec: KernelSpec, layouts: Mapping[str, Layout], scalars: Mapping[str, int]) -> Binding:
     """`layouts` has each tensor and `scalars` each of `sizing_scalars`. Raises ArgumentError."""
-    tensors = [(p, layouts[p.name]) for p in spec.params if isinstance(p, TensorParam)]
-    for param, layout in tensors:
-        _check_kind(spec, param, layout)
-    known = _Sizes(scalars, tensors)
-    for param, layout in tensors:
-        _check_shape(spec, param, layout, known)
-    for param, layout in tensors:
-        _check_strides(spec, param, layout, known)
-
+    known = _check(spec.name, spec.params, layouts, scalars)
     for axis, (size, width) in enumerate(spec.clustered_axes):
         if (extent := sizes.evaluate(size, known.values)) > 0 and extent % width:
             raise ArgumentError(
@@ -144,6 +136,33 @@ def bind(spec: KernelSpec, layouts: Mapping[str, Layout], scalars: Mapping[str, 
             f"{known.origins([spec.blocks])}; it must be from 0 to {MAX_BLOCKS}."
         )
     return Binding(blocks, tuple(_argument(spec, arg, layouts, known) for arg in spec.args))
+
+
+def checked_sizes(
+    name: str,
+    params: Sequence[TensorParam | ScalarParam],
+    layouts: Mapping[str, Layout],
+    scalars: Mapping[str, int],
+) -> dict[str, int]:
+    """The named sizes, if these tensors suit their parameters. Raises ArgumentError."""
+    return _check(name, params, layouts, scalars).values
+
+
+def _check(
+    name: str,
+    params: Sequence[TensorParam | ScalarParam],
+    layouts: Mapping[str, Layout],
+    scalars: Mapping[str, int],
+) -> "_Sizes":
+    tensors = [(p, layouts[p.name]) for p in params if isinstance(p, TensorParam)]
+    for param, layout in tensors:
+        _check_kind(name, param, layout)
+    known = _Sizes(scalars, tensors)
+    for param, layout in tensors:
+        _check_shape(name, param, layout, known)
+    for param, layout in tensors:
+        _check_strides(name, param, layout, known)
+    return known
 
 
 class _Sizes:
@@ -183,8 +202,8 @@ def _names(size: sizes.Size) -> Iterator[str]:
         yield from _names(size[2])
 
 
-def _check_kind(spec: KernelSpec, param: TensorParam, layout: Layout) -> None:
-    what = f"{spec.name}: {param.name}"
+def _check_kind(name: str, param: TensorParam, layout: Layout) -> None:
+    what = f"{name}: {param.name}"
     if layout.dtype != param.dtype:
         raise ArgumentError(f"{what} is {layout.dtype}; it must be {param.dtype}.")
     if len(layout.shape) != len(param.shape):
@@ -195,18 +214,18 @@ def _check_kind(spec: KernelSpec, param: TensorParam, layout: Layout) -> None:
         )
 
 
-def _check_shape(spec: KernelSpec, param: TensorParam, layout: Layout, known: _Sizes) -> None:
+def _check_shape(name: str, param: TensorParam, layout: Layout, known: _Sizes) -> None:
     needed = tuple(sizes.evaluate(size, known.values) for size in param.shape)
     if layout.shape != needed:
         wrong = [size for d, size in enumerate(param.shape) if layout.shape[d] != needed[d]]
         raise ArgumentError(
-            f"{spec.name}: {param.name} has shape {layout.shape}; it must be "
+            f"{name}: {param.name} has shape {layout.shape}; it must be "
             f"{needed}{known.origins(wrong)}."
         )
 
 
-def _check_strides(spec: KernelSpec, param: TensorParam, layout: Layout, known: _Sizes) -> None:
-    what = f"{spec.name}: {param.name}"
+def _check_strides(name: str, param: TensorParam, layout: Layout, known: _Sizes) -> None:
+    what = f"{name}: {param.name}"
     for dim, size in enumerate(param.strides):
         needed = sizes.evaluate(size, known.values)
         if layout.stride_matters(dim) and layout.strides[dim] != needed:

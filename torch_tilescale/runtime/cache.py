@@ -28,6 +28,7 @@ _SOURCE_SUFFIXES = (".py", ".cuh", ".cu", ".h", ".hpp", ".c", ".cc", ".cpp", ".i
 _log = logging.getLogger(__name__)
 _unsaved: dict[Path, "Entry"] = {}
 _warned: set[Path] = set()
+_disabled = False
 
 
 class Entry:
@@ -52,8 +53,16 @@ class Entry:
         return spare
 
 
+def disable_cache() -> None:
+    """From here on, this process builds into an empty folder of its own, which ends with it."""
+    global _disabled
+    _disabled = True
+
+
 def cache_folder() -> Path:
     """Where entries of this format live."""
+    if _disabled:
+        return Path(_spare_folder(os.getpid()).name, "cache")
     chosen = os.environ.get("TILESCALE_CACHE_DIR") or platformdirs.user_cache_dir("tilescale")
     return Path(chosen).expanduser().absolute() / f"v{FORMAT_VERSION}"
 

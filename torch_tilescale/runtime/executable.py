@@ -61,7 +61,7 @@ class Executable:
                 if param.name in self._sizing_scalars:
                     facts.append(word)
             else:
-                tensor = self._plain_tensor(param, value)
+                tensor = plain_tensor(spec.name, param, value)
                 word = tensor.data_ptr()
                 facts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
                 facts.append(word % ALIGNMENT if word else None)
@@ -94,17 +94,6 @@ class Executable:
             return self._prepare_on_gpu(binding, device.index)
         return self._prepare_on_emulator(binding)
 
-    def _plain_tensor(self, param: TensorParam, value: object) -> torch.Tensor:
-        if not isinstance(value, torch.Tensor):
-            problem = f"is a {type(value).__name__}; it must be a tensor"
-        elif value.layout is not torch.strided:
-            problem = f"has layout {value.layout}; it must be a dense tensor"
-        elif value.is_neg():
-            problem = "is a lazily negated view; it must hold its values, as resolve_neg()'s does"
-        else:
-            return value
-        raise ArgumentError(f"{self.spec.name}: {param.name} {problem}.")
-
     def _plan(self, values: Sequence[object], words: Sequence[int]) -> Launch:
         tensors: dict[str, torch.Tensor] = {}
         scalars: dict[str, int] = {}
@@ -114,22 +103,7 @@ class Executable:
             elif param.name in self._sizing_scalars:
                 scalars[param.name] = int(from_bits(word, param.dtype))
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
-        return self.prepare(self._common_device(tensors), layouts, scalars)
-
-    def _common_device(self, tensors: Mapping[str, torch.Tensor]) -> torch.device:
-        first = next(iter(tensors), None)
-        device = torch.device("cpu") if first is None else tensors[first].device
-        for name, tensor in tensors.items():
-            what = f"{self.spec.name}: {name}"
-            if tensor.device.type not in ("cpu", "cuda"):
-                raise ArgumentError(f"{what} is on {tensor.device}; it must be on cuda or cpu.")
-            if tensor.device != device:
-                raise ArgumentError(
-                    f"{what} is on {tensor.device}; it must be on {device}, as {first} is."
-                )
-            if tensor.numel() and not tensor.data_ptr():
-                raise ArgumentError(f"{what} has no memory behind it; it must hold its values.")
-        return device
+        return self.prepare(common_device(self.spec.name, tensors), layouts, scalars)
 
     def _launched_blocks(self, binding: Binding, resident: int) -> int:
         """A persistent kernel gets the fewest blocks that finish in the fewest rounds, in whole
@@ -165,6 +139,34 @@ class Executable:
 
 
 _torch_private.hide_from_dynamo(Executable.__call__)
+
+
+def plain_tensor(kernel: str, param: TensorParam, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        problem = f"is a {type(value).__name__}; it must be a tensor"
+    elif value.layout is not torch.strided:
+        problem = f"has layout {value.layout}; it must be a dense tensor"
+    elif value.is_neg():
+        problem = "is a lazily negated view; it must hold its values, as resolve_neg()'s does"
+    else:
+        return value
+    raise ArgumentError(f"{kernel}: {param.name} {problem}.")
+
+
+def common_device(kernel: str, tensors: Mapping[str, torch.Tensor]) -> torch.device:
+    first = next(iter(tensors), None)
+    device = torch.device("cpu") if first is None else tensors[first].device
+    for name, tensor in tensors.items():
+        what = f"{kernel}: {name}"
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"{what} is on {tensor.device}; it must be on cuda or cpu.")
+        if tensor.device != device:
+            raise ArgumentError(
+                f"{what} is on {tensor.device}; it must be on {device}, as {first} is."
+            )
+        if tensor.numel() and not tensor.data_ptr():
+            raise ArgumentError(f"{what} has no memory behind it; it must hold its values.")
+    return device
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,133 +1,230 @@
-"""`compile` and `jit`: from a traced program to a kernel that can be called."""
+"""`jit`: a function that makes a program or is one, compiled once for each set of arguments."""
 
-import enum
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import inspect
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from torch_tilescale.lowering.errors import CompileError, ScheduleError
-from torch_tilescale.lowering.ir import walk
-from torch_tilescale.lowering.ir.nodes import Buffer, Copy, Program, Stmt
-from torch_tilescale.lowering.machine import BLACKWELL, H100
-from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
-from torch_tilescale.lowering.schedule.model import WSSchedule
+import torch
+
+from torch_tilescale import _torch_private
+from torch_tilescale.language.buffers import TensorType
+from torch_tilescale.language.eager import EagerFunction, Source, Undeclared
+from torch_tilescale.language.values import Value
+from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.kernel import Kernel
-from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
-
-_ARCHES: dict[str | None, str] = {
-    **dict.fromkeys((None, "auto", "cuda", "sm_90", H100.arch), H100.arch),
-    **dict.fromkeys(("sm_100", BLACKWELL), BLACKWELL),
-}
 
 
-class PassConfigKey(enum.StrEnum):
-    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
-    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
-    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
-    TS_ENABLE_DEPENDENT_LAUNCH = "ts.enable_dependent_launch"
-
-
-def compile(
-    func: Program,
-    out_idx: int | Sequence[int] | None = None,
-    *,
-    schedule: WSSchedule | None = None,
-    autotune: bool | int = False,
-    target: str | None = None,
-    pass_configs: Mapping[str, bool] | None = None,
-) -> Kernel:
-    """Compile a `T.prim_func`.
-
-    `out_idx` names the parameters that the kernel allocates and returns. `schedule` takes the
-    place of a written or chosen one. With `autotune`, the first call in each size class times
-    the best few schedules, or that many.
-    """
-    if not isinstance(func, Program):
-        raise ArgumentError(f"compile was given {func!r}; it needs a function marked @T.prim_func.")
-    if schedule is not None:
-        if not isinstance(schedule, WSSchedule):
-            raise ArgumentError(f"schedule is {schedule!r}; it must be a T.WSSchedule.")
-        func = replace(func, schedule=schedule, schedule_where=None)
-    if not isinstance(autotune, int) or autotune < 0:
-        raise ArgumentError(f"autotune is {autotune!r}; it must be a bool or a count of schedules.")
-    enabled = _enabled(pass_configs or {})
-    specialize = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in enabled
-    _check_written_schedule(func, target, specialize, bool(autotune))
-    if target not in [*_ARCHES]:
-        raise CompileError(
-            f"The target is {target!r}, and TileScale builds only for {H100.arch} and {BLACKWELL}."
-        )
-    func = replace(func, arch=_ARCHES[target])
-    if PassConfigKey.TL_DISABLE_TMA_LOWER in enabled:
-        func = replace(func, body=walk.transform(func.body, _without_tma))
-    if PassConfigKey.TL_ENABLE_FAST_MATH in enabled:
-        func = use_fast_maths(func)
-    if PassConfigKey.TS_ENABLE_DEPENDENT_LAUNCH in enabled:
-        func = replace(func, dependent_launch="on")
-    candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
-    return Kernel(func, _outputs(func, out_idx), specialize, candidates)
-
-
-def jit(function: Callable[..., Program] | None = None, /, **options: Any) -> Any:
-    """Marks a function that returns a `T.prim_func`. Calling it returns the compiled kernel,
-    which is kept for those arguments. It takes `compile`'s options."""
+def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Marks a function that returns a `T.prim_func`, whose call then gives the compiled kernel,
+    or one that is itself a kernel, whose call runs it. It takes `compile`'s options."""
+    if unknown := set(options) - set(inspect.signature(compile).parameters):
+        raise ArgumentError(f"jit has no option {min(unknown)}.")
     if function is None:
         return functools.partial(jit, **options)
     if not callable(function):
         raise ArgumentError(
             f"jit was given {function!r}; it marks a function that makes a program."
         )
-
-    @functools.lru_cache(maxsize=None, typed=True)
-    @functools.wraps(function)
-    def make_kernel(*args: Any, **kwargs: Any) -> Kernel:
-        return compile(function(*args, **kwargs), **options)
-
-    return make_kernel
+    return Jitted(function, options)
 
 
-def _enabled(pass_configs: Mapping[str, bool]) -> set[PassConfigKey]:
-    known = [key.value for key in PassConfigKey]
-    if unknown := [key for key in pass_configs if key not in known]:
-        raise ArgumentError(f"pass_configs has the key {unknown[0]!r}; the keys are {known}.")
-    return {PassConfigKey(key) for key, value in pass_configs.items() if value}
+class Request(NamedTuple):
+    """One use of a jitted function. Equal keys give the same program; None is equal to nothing.
+    `trace` gives that program, and which of `arguments` it takes."""
+
+    key: Hashable | None
+    trace: Callable[[], tuple[Program, tuple[str, ...]]]
+    arguments: Mapping[str, Any]
 
 
-def _check_written_schedule(
-    program: Program, target: str | None, specialize: bool, autotune: bool
-) -> None:
-    if program.schedule is None:
-        return
-    for conflicts, problem in (
-        (target not in [*_ARCHES], f"the target {target!r} cannot honour: it needs sm_90a"),
-        (
-            not specialize and len(program.schedule.roles) > 1,
-            "has roles, and specialization is off",
-        ),
-        (autotune, "autotune would replace"),
-    ):
-        if conflicts:
-            where = program.schedule_where or program.where
-            raise ScheduleError(f"This kernel has a written schedule, which {problem}.", where)
-
-
-def _without_tma(stmt: Stmt) -> list[Stmt]:
-    if not isinstance(stmt, Copy):
-        return [stmt]
-    if stmt.prefer == "tma":
-        raise CompileError("This copy prefers 'tma', which pass_configs turns off.", stmt.where)
-    return [replace(stmt, engine="cp_async")]
-
-
-def _outputs(program: Program, out_idx: int | Sequence[int] | None) -> list[int]:
-    given = [] if out_idx is None else [out_idx] if isinstance(out_idx, int) else list(out_idx)
-    count = len(program.params)
-    for index in given:
-        in_range = isinstance(index, int) and -count <= index < count
-        if not in_range or not isinstance(program.params[index], Buffer):
+class Jitted:
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._name: str = getattr(function, "__name__", repr(function))
+        self._eager = EagerFunction.of(function)
+        if self._eager and options.get("out_idx") is not None:
             raise ArgumentError(
-                f"out_idx has {index!r}; it must name tensors among {count} parameters."
+                f"{self._name} is itself a kernel, so it takes no out_idx; it returns the tensors "
+                "that T.empty gives."
             )
-    return list(dict.fromkeys(index % count for index in given))
+        self._sources: dict[Hashable, dict[str, Source]] = {}
+        self._kernels: dict[Hashable, tuple[Kernel, tuple[str, ...]]] = {}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return Bound(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        kernel, values = self._launch(*args, **kwargs)
+        return kernel(*values) if self._eager else kernel
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
+        """The kernel for these arguments. Constants may be given by name, in place of tensors."""
+        return self._compiled(self._request(args, kwargs))[0]
+
+    def par_compile(self, configs: Iterable[Mapping[str, Any] | Sequence[Any]]) -> list[Kernel]:
+        """A kernel for each set of arguments."""
+        return [self.compile(**c) if isinstance(c, Mapping) else self.compile(*c) for c in configs]
+
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> Program:
+        """The traced program, which `compile` and `lower` take."""
+        return self._request(args, kwargs).trace()[0]
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _describe(self, /, *args: Any, **kwargs: Any) -> list[KernelSpec]:
+        """For `explain`."""
+        if not self._eager:
+            raise ArgumentError(f"{self._name} makes a kernel; call it, and explain that kernel.")
+        kernel, values = self._launch(*args, **kwargs)
+        return kernel._describe(*values)
+
+    def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, list[Any]]:
+        """The kernel, and those of these arguments that it takes."""
+        request = self._request(args, kwargs)
+        kernel, taken = self._compiled(request)
+        for name in taken:
+            if name not in request.arguments:
+                raise ArgumentError(f"{self._name} was not given its argument {name}.")
+        return kernel, [request.arguments[name] for name in taken]
+
+    def _compiled(self, request: Request) -> tuple[Kernel, tuple[str, ...]]:
+        if found := self._kernels.get(request.key):
+            return found
+        program, taken = request.trace()
+        found = compile(program, **self._options), taken
+        return found if request.key is None else self._kernels.setdefault(request.key, found)
+
+    def _request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+        if self._eager:
+            return self._eager_request(self._eager, args, kwargs)
+        return Request(frozen((args, kwargs)), lambda: (self._made(args, kwargs), ()), {})
+
+    def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        program = self._function(*args, **kwargs)
+        if not isinstance(program, Program):
+            raise ArgumentError(
+                f"{self._name} returned {program!r}; it must return a function marked "
+                "@T.prim_func, or else annotate its tensors, as in `x: T.Tensor(shape, dtype)`."
+            )
+        return program
+
+    def _eager_request(
+        self, eager: EagerFunction, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Request:
+        given, constants = self._bind(eager.signature, args, kwargs)
+        fixed = {name: value for name, value in given.items() if name not in eager.run_time}
+        for name in eager.signature.parameters.keys() - given.keys() - {*eager.run_time}:
+            raise ArgumentError(f"{self._name} was not given its argument {name}.")
+        absent = [name for name in eager.run_time if given.get(name, ...) is None]
+        dtypes = [getattr(given.get(name), "dtype", None) for name in eager.run_time]
+        key = frozen((fixed, absent, dtypes))
+
+        def arguments() -> dict[str, Any]:
+            for name, value in fixed.items():
+                if isinstance(value, torch.Tensor):
+                    raise ArgumentError(
+                        f"{self._name}: {name} is a tensor, so it needs an annotation, as in "
+                        f"`{name}: T.Tensor(shape, dtype)`."
+                    )
+            pairs = zip(eager.run_time, dtypes, strict=True)
+            return fixed | {n: None if n in absent else Undeclared(n, t) for n, t in pairs}
+
+        if any(name in given for name in eager.run_time):
+            if (sources := self._sources.get(key)) is None:
+                sources = eager.sources(arguments())
+                if key is not None:
+                    self._sources[key] = sources
+            for name, source in sources.items():
+                if name not in constants and source.parameter in given:
+                    constants[name] = self._read(name, source, given[source.parameter])
+        full_key = key and (key, *sorted(constants.items()))
+        return Request(full_key, lambda: eager.trace(arguments(), constants), given)
+
+    def _bind(
+        self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, int]]:
+        """The arguments by name, and the keywords that can only be constants."""
+        constants = {k: v for k, v in kwargs.items() if k not in signature.parameters}
+        for name, value in constants.items():
+            if type(value) is not int:
+                raise ArgumentError(
+                    f"{self._name} has no parameter {name}, and {value!r} is not an int, as a "
+                    "T.const would be."
+                )
+        try:
+            call = signature.bind_partial(
+                *args, **{k: v for k, v in kwargs.items() if k not in constants}
+            )
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}{signature} was given {error}.") from None
+        call.apply_defaults()
+        return call.arguments, constants
+
+    def _read(self, name: str, source: Source, value: object) -> int:
+        what = f"{self._name}: {source.parameter}"
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            sizes: Sequence[Any] = value.stride() if source.is_stride else value.shape
+        elif isinstance(value, TensorType):
+            sizes = value.strides if source.is_stride else value.shape
+        else:
+            raise ArgumentError(f"{what} is a {type(value).__name__}; it must be a dense tensor.")
+        if source.dim >= len(sizes):
+            raise ArgumentError(
+                f"{what} has shape {tuple(value.shape)}; it needs a dimension {source.dim}, for "
+                f"{name}."
+            )
+        return int(sizes[source.dim])
+
+
+class Bound:
+    """A jitted method, with its object as the first argument of every use."""
+
+    def __init__(self, jitted: Callable[..., Any], instance: object) -> None:
+        self._jitted, self._instance = jitted, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self._instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("compile", "get_tir", "get_kernel_source", "_describe"):
+            return types.MethodType(getattr(self._jitted, name), self._instance)
+        raise AttributeError(f"A jitted method has no attribute {name!r}")
+
+
+_torch_private.hide_from_dynamo(Jitted.__call__)
+
+
+class _Changeable(Exception):
+    pass
+
+
+def frozen(value: object) -> Hashable | None:
+    """A key for compile-time values, or None if they may change while their keys do not."""
+    try:
+        return _frozen(value)
+    except _Changeable:
+        return None
+
+
+def _frozen(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is int or value is None:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, tuple | list):
+        return kind, *map(_frozen, value)
+    if isinstance(value, dict):
+        return kind, *((_frozen(key), _frozen(item)) for key, item in value.items())
+    if isinstance(value, float | Value):  # Zeros differ in sign, and `==` on a Value is a formula.
+        return kind, repr(value)
+    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
+        raise _Changeable
+    return kind, value

@@ -1,58 +1,91 @@
 """A user's tile program, compiled."""
 
-import functools
-import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_tilescale import _torch_private
-from torch_tilescale.lowering import pipeline
-from torch_tilescale.lowering.ir.nodes import Program
-from torch_tilescale.lowering.ir.show import show
-from torch_tilescale.lowering.ir.walk import walk
-from torch_tilescale.lowering.launch import KernelSpec, TensorParam
-from torch_tilescale.lowering.machine import H100
-from torch_tilescale.lowering.passes.outline import outline_of
-from torch_tilescale.lowering.schedule.choice import Choice
+from torch_tilescale.lowering import sizes
+from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.lowering.schedule.model import WSSchedule
-from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Ranker
-from torch_tilescale.lowering.sizes import evaluate, names_in
-from torch_tilescale.runtime import tuning
-from torch_tilescale.runtime.binding import bind
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.executable import Executable, layout_of, misaligned
-from torch_tilescale.runtime.family import Family
-from torch_tilescale.runtime.profile import save_trace
+from torch_tilescale.runtime.executable import MAX_PLANS, Executable
+from torch_tilescale.runtime.inputs import TensorSupplyType
+from torch_tilescale.runtime.interface import Interface
+from torch_tilescale.runtime.profiler import Profiler
+from torch_tilescale.runtime.variants import Variants
 
-_ONLY = ""
-_MAX_TUNED = 1024
+_Path = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class _Variant:
-    """The program, built on the promise that all but some of its tensors are aligned."""
+class _Plan(NamedTuple):
+    """What every call with the same layouts shares."""
 
-    family: Family
-    executable: Executable
+    sizes: Mapping[str, int]
+    device: torch.device
+    executables: Sequence[Executable]
 
 
 class Kernel:
-    """Call it with the program's arguments, less those that `out_idx` names, which it returns."""
+    """Call it with the program's arguments, less those that `out_idx` names, which it returns.
 
-    def __init__(
-        self, program: Program, outputs: Sequence[int], specialize: bool, candidates: int
-    ) -> None:
-        self._program, self._outputs = program, tuple(outputs)
-        self._specialize, self._candidates = specialize, candidates
-        self._typical = {size.name: pipeline.TYPICAL_SIZE for size in program.sizes}
-        self._variants: dict[frozenset[str], _Variant] = {}
-        self._tuned: dict[object, Executable] = {}
-        self._current = self._variant(frozenset()).executable
-        self._params = self._current.spec.params
+    The autotuner's winner also has a `config`, and its `latency` and `ref_latency` in milliseconds.
+    """
+
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(self, interface: Interface, launches: Sequence[Variants]) -> None:
+        self._interface, self._launches = interface, tuple(launches)
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    def __call__(self, *args: object) -> Any:
+        key = self._key(args)
+        if plan := self._plans.get(key):
+            values = self._interface.values(args, plan.sizes, plan.device)
+        else:
+            plan, values = self._plan(args)
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            if not self._launches[0].measures:  # A choice made during a capture must not last.
+                self._plans[key] = plan
+        for launch, executable in zip(self._launches, plan.executables, strict=True):
+            launch.current = executable
+            executable(*values)
+        return self._interface.returned(values)
+
+    def _key(self, args: Sequence[Any]) -> tuple[object, ...]:
+        self._interface.check_count(args)
+        facts: list[object] = [repr(args[place]) for place in self._interface.sizing]
+        for value in args:
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                facts += (value.shape, value.stride(), value.dtype, value.device)
+                facts.append(value.data_ptr() % ALIGNMENT)
+            else:
+                facts.append(type(value))
+        return tuple(facts)
+
+    def _plan(self, args: Sequence[object]) -> tuple[_Plan, list[Any]]:
+        known, device = self._interface.check(args)
+        values = self._interface.values(args, known, device)
+        executables = [launch.choose(values, known, device) for launch in self._launches]
+        return _Plan(known, device, executables), values
+
+    @property
+    def _current(self) -> Executable:
+        if len(self._launches) > 1:
+            raise ArgumentError(
+                f"{self._interface.name} has {len(self._launches)} launches; this needs just one."
+            )
+        return self._launches[0].current
+
+    @property
+    def _specs(self) -> list[KernelSpec]:
+        return [launch.current.spec for launch in self._launches]
 
     @property
     def schedule(self) -> WSSchedule:
@@ -60,127 +93,58 @@ class Kernel:
         return self._current.spec.schedule
 
     def get_kernel_source(self) -> str:
-        """The CUDA that `schedule` gives."""
-        return self._current.spec.source
+        """The CUDA that `schedule` gives, for each launch."""
+        return "\n".join(spec.source for spec in self._specs)
+
+    def get_host_source(self) -> str:
+        """The launches in CUDA's notation, to read. No host code is generated."""
+        return "".join(map(_show_launch, self._specs))
 
     def get_cubin(self) -> bytes:
         """That CUDA as NVRTC builds it for the target. It needs no GPU."""
         return self._current.build().binary
 
-    def __call__(self, *args: object) -> Any:
-        values = self._with_outputs(args)
-        self._executable(values)(*values)
-        return self._results(values)
+    def export_sources(
+        self, kernel_path: _Path | None = None, host_path: _Path | None = None
+    ) -> None:
+        if kernel_path is None and host_path is None:
+            raise ArgumentError("export_sources needs a kernel_path, a host_path or both.")
+        if kernel_path is not None:
+            _export(kernel_path, self.get_kernel_source())
+        if host_path is not None:
+            _export(host_path, self.get_host_source())
 
-    def save_trace(self, path: str | os.PathLike[str], *args: object) -> Any:
+    def get_profiler(
+        self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ) -> Profiler:
+        return Profiler(self, self._interface.inputs, tensor_supply_type)
+
+    def save_trace(self, path: _Path, *args: object) -> Any:
         """Call a profiling build, and write the first blocks' work and waits for Perfetto."""
-        values = self._with_outputs(args)
-        schedule = self._executable(values).spec.schedule
-        program = self._variant(self._unaligned(values)).family.analysed(_ONLY)
-        save_trace(replace(program, schedule=schedule), values, path)
-        return self._results(values)
+        _ = self._current  # Refuses several launches.
+        _, values = self._plan(args)
+        self._launches[0].save_trace(path, values)
+        return self._interface.returned(values)
 
-    def _describe(self, *args: object) -> KernelSpec:
-        """For `explain`: the kernel that these arguments get, without measured choice."""
-        values = self._with_outputs(args)
-        variant, sizes = self._variant(self._unaligned(values)), self._typical | self._sizes(values)
-        named = {param.name: value for param, value in zip(self._params, values, strict=True)}
-        layouts = {name: layout_of(v) for name, v in named.items() if isinstance(v, torch.Tensor)}
-        scalars = {name: v for name, v in named.items() if isinstance(v, int)}
-        bind(variant.executable.spec, layouts, scalars)  # Refuses what a call would.
-        if self._program.schedule is None:
-            return variant.family.describe(variant.family.best(self._typical), sizes)
-        written = Candidate("as written", self._program.schedule, resident=1, core=0)
-        ranker = Ranker(Options(outline_of(variant.family.analysed(_ONLY)), (written,), ()), H100)
-        choice = Choice(
-            written.summary, ranker.estimate(written, sizes), ranker.bars(written, sizes)
-        )
-        return replace(variant.executable.spec, choice=choice)
-
-    def _variant(self, unaligned: frozenset[str]) -> _Variant:
-        if unaligned not in self._variants:
-            program = replace(self._program, unaligned=unaligned)
-            text = hashlib.sha256(show(program).encode()).hexdigest()
-            key = [program.name, text, *sorted(unaligned), f"specialize={self._specialize}"]
-            origin = repr([program.where, *(stmt.where for stmt in walk(program.body))])
-            family = Family(key, {_ONLY: lambda: program}, self._specialize, origin)
-            schedule = program.schedule or family.best(self._typical).candidate.schedule
-            self._variants[unaligned] = _Variant(family, family.executable(_ONLY, schedule))
-        return self._variants[unaligned]
-
-    def _unaligned(self, values: Sequence[object]) -> frozenset[str]:
-        promised = {p.name for p in self._params if isinstance(p, TensorParam) and p.aligned}
-        return misaligned(self._params, values) & promised
-
-    def _executable(self, values: Sequence[object]) -> Executable:
-        variant = self._variant(self._unaligned(values))
-        self._current = self._measured(variant, values) if self._candidates else variant.executable
-        return self._current
-
-    def _measured(self, variant: _Variant, values: Sequence[object]) -> Executable:
-        outline = variant.family.ranker(_ONLY).options.outline
-        sizes = {n: v for n, v in self._sizes(values).items() if n in outline.size_names}
-        device = self._device(values)
-        key = (variant.family.key, device, *tuning.size_class(sizes).values())
-        if key not in self._tuned:
-            if len(self._tuned) >= _MAX_TUNED:
-                self._tuned.clear()
-            default = variant.family.best(self._typical)
-            chosen = tuning.measured_choice(
-                variant.family,
-                default,
-                self._typical | sizes,
-                device,
-                lambda: values,
-                self._candidates,
-            )
-            if tuning.is_capturing(device):  # Nothing was timed, so a later call must try again.
-                return chosen
-            self._tuned[key] = chosen
-        return self._tuned[key]
-
-    def _sizes(self, values: Sequence[object]) -> dict[str, int]:
-        """The run-time sizes that these tensors give. The launch checks that they agree."""
-        sizes: dict[str, int] = {}
-        for param, value in zip(self._params, values, strict=True):
-            if isinstance(param, TensorParam) and isinstance(value, torch.Tensor):
-                pairs = [*zip(param.shape, value.shape, strict=False)]
-                pairs += zip(param.strides, value.stride(), strict=False)
-                sizes = {name: n for name, n in pairs if isinstance(name, str)} | sizes
-        return sizes
-
-    def _device(self, values: Sequence[object]) -> torch.device:
-        devices = (value.device for value in values if isinstance(value, torch.Tensor))
-        return next(devices, None) or torch.get_default_device()
-
-    def _with_outputs(self, args: Sequence[object]) -> list[object]:
-        inputs = [p.name for index, p in enumerate(self._params) if index not in self._outputs]
-        if len(args) != len(inputs):
-            raise ArgumentError(
-                f"{self._program.name} was given {len(args)} arguments; it takes {len(inputs)}: "
-                f"{', '.join(inputs)}."
-            )
-        given = iter(args)
-        values = [None if i in self._outputs else next(given) for i in range(len(self._params))]
-        for index in self._outputs:
-            values[index] = self._allocate(index, self._sizes(values), self._device(values))
-        return values
-
-    def _allocate(self, index: int, sizes: dict[str, int], device: torch.device) -> torch.Tensor:
-        param = self._params[index]
-        assert isinstance(param, TensorParam)
-        if unknown := set().union(*map(names_in, param.shape + param.strides)) - set(sizes):
-            raise ArgumentError(
-                f"{self._program.name} cannot allocate {param.name}: no tensor that it was given "
-                f"has the size {min(unknown)}."
-            )
-        size = functools.partial(evaluate, values=sizes)
-        shape, strides = (tuple(map(size, part)) for part in (param.shape, param.strides))
-        return torch.empty_strided(shape, strides, dtype=getattr(torch, param.dtype), device=device)
-
-    def _results(self, values: Sequence[object]) -> Any:
-        results = [values[index] for index in self._outputs]
-        return results[0] if len(results) == 1 else results or None
+    def _describe(self, *args: object) -> list[KernelSpec]:
+        """For `explain`."""
+        known, device = self._interface.check(args)
+        values = self._interface.values(args, known, device)
+        return [launch.describe(values, known) for launch in self._launches]
 
 
 _torch_private.hide_from_dynamo(Kernel.__call__)
+
+
+def _show_launch(spec: KernelSpec) -> str:
+    notes = [f"// In clusters of {spec.cluster} blocks.\n"] * (spec.cluster > 1)
+    notes += [
+        "// Persistent: fewer blocks may share these tiles.\n"
+    ] * spec.schedule.grid.persistent
+    shape = f"{sizes.show(spec.blocks)}, {spec.threads}, {spec.shared_bytes}"
+    return f"{''.join(notes)}{spec.name}<<<{shape}>>>({', '.join(p.name for p in spec.params)});\n"
+
+
+def _export(path: _Path, text: str) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text, encoding="utf-8")

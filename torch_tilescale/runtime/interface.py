@@ -1,0 +1,145 @@
+"""What a caller gives a traced function and gets back, and the tensors made in between."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_tilescale.language.procedure import Procedure
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import Buffer
+from torch_tilescale.lowering.launch import ScalarParam, TensorParam
+from torch_tilescale.lowering.sizes import evaluate, names_in
+from torch_tilescale.runtime.binding import checked_sizes
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import common_device, layout_of, plain_tensor
+from torch_tilescale.runtime.scalars import to_bits
+
+
+class Interface:
+    """`params` are the launches' own. A caller passes those at `inputs`, and gets those at
+    `results`. `sizing` are the places among the inputs of numbers that serve as sizes."""
+
+    def __init__(self, procedure: Procedure, out_idx: int | Sequence[int] | None) -> None:
+        self.name, self._sources = procedure.name, procedure.made
+        written = set().union(*(walk.writes(launch.body) for launch in procedure.launches))
+        written |= {source for name in written if (source := procedure.made.get(name))}
+        self.params = tuple(_parameter(procedure, param, written) for param in procedure.params)
+        self._places = {param.name: index for index, param in enumerate(self.params)}
+        outputs = _outputs(procedure, out_idx)
+        self.results = procedure.returned or outputs
+        self._made = [*outputs, *(self._places[name] for name in procedure.made)]
+        self._given = [index for index in range(len(self.params)) if index not in self._made]
+        self.inputs = tuple(self.params[index] for index in self._given)
+        sizes = {size.name for size in procedure.sizes}
+        self.sizing = [place for place, param in enumerate(self.inputs) if param.name in sizes]
+        self._check_allocatable()
+
+    def _check_allocatable(self) -> None:
+        known = {self.inputs[place].name for place in self.sizing}
+        for param in self.inputs:
+            if isinstance(param, TensorParam):
+                known.update(n for n in param.shape + param.strides if isinstance(n, str))
+        for param in self.params:
+            if isinstance(param, TensorParam):
+                needed = set().union(*map(names_in, param.shape + param.strides))
+                if unknown := needed - known:
+                    raise ArgumentError(
+                        f"{self.name} cannot work out the shape of {param.name}: no tensor that "
+                        f"it is given has the size {min(unknown)}."
+                    )
+
+    def check_count(self, args: Sequence[object]) -> None:
+        if len(args) != len(self.inputs):
+            raise ArgumentError(
+                f"{self.name} was given {len(args)} arguments; it takes {len(self.inputs)}: "
+                f"{', '.join(param.name for param in self.inputs)}."
+            )
+
+    def check(self, args: Sequence[Any]) -> tuple[dict[str, int], torch.device]:
+        """The run-time sizes and the device, or an ArgumentError."""
+        self.check_count(args)
+        tensors, scalars = {}, {}
+        for place, (param, value) in enumerate(zip(self.inputs, args, strict=True)):
+            if isinstance(param, TensorParam):
+                tensors[param.name] = plain_tensor(self.name, param, value)
+                continue
+            to_bits(f"{self.name}: {param.name}", value, param.dtype)
+            if place in self.sizing:
+                if value < 0:
+                    raise ArgumentError(
+                        f"{self.name}: {param.name} is {value}; as a size, it cannot be negative."
+                    )
+                scalars[param.name] = int(value)
+        device = common_device(self.name, tensors) if tensors else default_device()
+        layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
+        return checked_sizes(self.name, self.inputs, layouts, scalars), device
+
+    def values(
+        self, args: Sequence[object], sizes: Mapping[str, Any], device: torch.device
+    ) -> list[Any]:
+        """A value for each of `params`. It also serves fake tensors, with symbolic sizes."""
+        values: list[Any] = [None] * len(self.params)
+        for index, value in zip(self._given, args, strict=True):
+            values[index] = value
+        for index in self._made:
+            param = self.params[index]
+            assert isinstance(param, TensorParam)
+            shape = [evaluate(size, sizes) for size in param.shape]
+            strides = [evaluate(size, sizes) for size in param.strides]
+            if any(isinstance(size, int) and size < 0 for size in shape):
+                raise ArgumentError(f"{self.name}: these sizes give {param.name} shape {shape}.")
+            dtype = getattr(torch, param.dtype)
+            if source := self._sources.get(param.name):
+                flat = self._memory(param, math.prod(shape), source, values[self._places[source]])
+                values[index] = flat.view(dtype).view(shape)
+            else:
+                values[index] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return values
+
+    def _memory(
+        self, view: TensorParam, count: int, name: str, source: torch.Tensor
+    ) -> torch.Tensor:
+        """The bytes at the start of `source` that `count` elements of `view` take."""
+        width = getattr(torch, view.dtype).itemsize
+        if not source.is_contiguous() or source.storage_offset() * source.element_size() % width:
+            problem = f"must be contiguous, and start on a multiple of {width} bytes"
+        elif (held := source.numel() * source.element_size()) < count * width:
+            problem = f"has {held} bytes, and that needs {count * width}"
+        else:
+            return source.detach().view(-1).view(torch.uint8)[: count * width]
+        raise ArgumentError(f"{self.name}: {view.name} is a view of {name}, which {problem}.")
+
+    def returned(self, values: Sequence[object]) -> Any:
+        results = [values[index] for index in self.results]
+        return results[0] if len(results) == 1 else results or None
+
+
+def default_device() -> torch.device:
+    """Where a kernel runs when no tensor says."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _parameter(procedure: Procedure, param: Any, written: set[str]) -> TensorParam | ScalarParam:
+    if not isinstance(param, Buffer):
+        return ScalarParam(param.name, scalar.dtype_of(param))
+    shape: Any = tuple(scalar.to_size(size, procedure.sizes) for size in param.shape)
+    strides: Any = tuple(scalar.to_size(size, procedure.sizes) for size in param.strides)
+    return TensorParam(param.name, param.dtype, shape, strides, False, param.name in written)
+
+
+def _outputs(procedure: Procedure, out_idx: int | Sequence[int] | None) -> tuple[int, ...]:
+    given = [] if out_idx is None else list(out_idx) if isinstance(out_idx, Sequence) else [out_idx]
+    if given and procedure.returned:
+        raise ArgumentError(f"{procedure.name} returns its own results, so it takes no out_idx.")
+    count = len(procedure.params) - len(procedure.made)
+    for index in given:
+        in_range = isinstance(index, int) and -count <= index < count
+        if not in_range or not isinstance(procedure.params[index % count], Buffer):
+            raise ArgumentError(
+                f"out_idx has {index!r}; it must name tensors among {count} parameters."
+            )
+    return tuple(dict.fromkeys(index % count for index in given))
