@@ -18,7 +18,8 @@ from torch_tilescale.ops.gemm.problem import (
     SideBySideVariant,
     Variant,
 )
-from torch_tilescale.ops.gemm.tiles import PLAIN, SKINNY, Tile, tiles_for
+from torch_tilescale.ops.gemm.splits import default_split, rival_tiles
+from torch_tilescale.ops.gemm.tiles import PLAIN, Tile, tiles_for
 from torch_tilescale.runtime import tuning
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.executable import Executable
@@ -55,8 +56,8 @@ def family(variant: AnyVariant, tiles: tuple[Tile, ...] = PLAIN) -> Family:
     return Family([_NAMES[type(variant)], *facts], programs)
 
 
-def _family_of(problem: Problem) -> Family:
-    return family(problem.variant, tiles_for(problem))
+def _default_tiles(problem: Problem) -> tuple[Tile, ...]:
+    return (split,) if (split := default_split(problem)) else tiles_for(problem)
 
 
 def _sizes(problem: Problem) -> dict[str, int]:
@@ -74,9 +75,9 @@ def _sizes(problem: Problem) -> dict[str, int]:
 @functools.lru_cache(maxsize=1024)
 def _menu(problem: Problem, tiles: tuple[Tile, ...]) -> list[Member]:
     kernels = family(problem.variant, tiles)
-    if tiles == (SKINNY,):
+    if tiles[0].streams:
         # A second warpgroup would read all the weights from shared memory again.
-        ranked = kernels.rank(_sizes(replace(problem, m=SKINNY.m)))
+        ranked = kernels.rank(_sizes(replace(problem, m=tiles[0].m)))
         return [next(member for member in ranked if _has_one_consumer(member))]
     samples = [_sizes(replace(problem, m=m)) for m in _SAMPLES_OF_M]
     return kernels.shortlist(samples, _KERNELS_FOR_ANY_M)
@@ -87,25 +88,31 @@ def _has_one_consumer(member: Member) -> bool:
     return bool(producer) and consumer.warps == WARPGROUP_WARPS
 
 
-def choose(problem: Problem) -> Member:
+def choose(problem: Problem, tiles: tuple[Tile, ...] = ()) -> Member:
+    """The best of `tiles`, or of the default ones."""
+    tiles = tiles or _default_tiles(problem)
     narrowest = min(tile.n for tile in PLAIN)
     n, *more_n = (ceildiv(n, narrowest) * narrowest for n in (problem.n, *problem.more_n))
     k = 1 << max(problem.k - 1, 0).bit_length()
-    menu = _menu(replace(problem, m=0, n=n, k=k, more_n=tuple(more_n)), tiles_for(problem))
-    return _family_of(problem).rank(_sizes(problem), among=menu)[0]
+    menu = _menu(replace(problem, m=0, n=n, k=k, more_n=tuple(more_n)), tiles)
+    return family(problem.variant, tiles).rank(_sizes(problem), among=menu)[0]
 
 
 def microseconds(problem: Problem) -> float:
-    """The estimate for the kernel that would be chosen."""
-    return _family_of(problem).estimate(choose(problem), _sizes(problem)).microseconds
+    """The estimate for the best kernel with no split, since only those have been timed."""
+    tiles = tiles_for(problem)
+    estimate = family(problem.variant, tiles).estimate(choose(problem, tiles), _sizes(problem))
+    return estimate.microseconds
 
 
-def select(problem: Problem) -> Executable:
-    return _family_of(problem).executable_of(choose(problem))
+def select(problem: Problem, tiles: tuple[Tile, ...] = ()) -> Executable:
+    tiles = tiles or _default_tiles(problem)
+    return family(problem.variant, tiles).executable_of(choose(problem, tiles))
 
 
 def describe(problem: Problem) -> KernelSpec:
-    return _family_of(problem).describe(choose(problem), _sizes(problem))
+    kernels = family(problem.variant, _default_tiles(problem))
+    return kernels.describe(choose(problem), _sizes(problem))
 
 
 def select_by_timing(
@@ -120,7 +127,14 @@ def select_by_timing(
             for layout in layouts
         ]
 
-    kernels, default = _family_of(problem), choose(problem)
+    # The estimates know nothing of a split's costs, so each is timed, beside the best of the rest.
+    unsplit = tiles_for(problem)
+    others = [tile for tile in rival_tiles(problem) if tile not in unsplit]
+    kernels = family(problem.variant, (*unsplit, *others))
+    named = {member.summary: member for member in kernels.members}
+    default, *rivals = (
+        named[choose(problem, tiles).summary] for tiles in ((), unsplit, *zip(others))
+    )
     return tuning.measured_choice(
-        kernels, default, _sizes(problem), device, random_operands, candidates
+        kernels, default, _sizes(problem), device, random_operands, candidates + len(others), rivals
     )

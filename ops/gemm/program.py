@@ -30,6 +30,23 @@ def _layer(tensor: Any, z: Any) -> Any:
     return T.min(z, tensor.shape[0] - 1)
 
 
+def _grid(tile: Tile, rows: Any, *others: Any) -> Any:
+    """Along its first axis, each tile has a block for each split."""
+    blocks = T.ceildiv(rows, tile.m) * tile.splits
+    return T.ClusterKernel(blocks, *others, cluster_dims=tile.splits)
+
+
+def _depth(tile: Tile, step: Any) -> Any:
+    """Where along K a block's step starts. Taking turns, the splits read the same DRAM pages."""
+    return (step * tile.splits + T.block_rank_in_cluster()) * tile.k
+
+
+def _add_splits(tile: Tile, *accumulators: Any) -> None:
+    """The sum runs in the order of the splits, so a result's bits never change."""
+    if tile.splits > 1:
+        T.cluster_reduce(accumulators, "sum")
+
+
 def _multiply(variant: AnyVariant, tile: Tile, a_tile: Any, b_tile: Any, acc: Any) -> None:
     if tile.turned:
         T.gemm(b_tile, a_tile, acc, not variant.transpose_b, not variant.transpose_a)
@@ -42,23 +59,20 @@ def _place(tile: Tile, row: Any, column: Any, i: Any, j: Any) -> tuple[Any, Any]
     return (row + j, column + i) if tile.turned else (row + i, column + j)
 
 
-def _store(tile: Tile, fragment: Any, c: Any, *origin: Any) -> None:
-    if tile.turned:
-        _store_turned(tile, fragment, c, origin)
-    else:
-        T.copy(fragment, c[origin])
-
-
 @T.macro
-def _store_turned(tile: Tile, fragment: Any, c: Any, origin: Any) -> None:
-    for i, j in T.Parallel(tile.n, tile.m):
-        c[*origin[:-2], *_place(tile, origin[-2], origin[-1], i, j)] = fragment[i, j]
+def _store(tile: Tile, fragment: Any, c: Any, *origin: Any) -> None:
+    if tile.splits == 1 or T.block_rank_in_cluster() == 0:
+        if tile.turned:
+            for i, j in T.Parallel(tile.n, tile.m):
+                c[*origin[:-2], *_place(tile, origin[-2], origin[-1], i, j)] = fragment[i, j]
+        else:
+            T.copy(fragment, c[origin])
 
 
 def gemm_program(variant: Variant, tile: Tile) -> Program:
     """`c = a @ b + bias`, for any sizes. `Variant` describes the tensors."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
 
     A = strided("a", dtype, a_batch, *_stored(flip_a, M, K))
@@ -70,16 +84,17 @@ def gemm_program(variant: Variant, tile: Tile) -> Program:
 
     @T.macro
     def product(a: Any, b: Any, c: Any, bias: Any) -> None:
-        with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
+        with _grid(tile, M, T.ceildiv(N, tile_n), batch) as (m, n, z):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
             acc = T.alloc_fragment(held, T.float32)
-            row, column = m * tile_m, n * tile_n
+            row, column = m // tile.splits * tile_m, n * tile_n
             T.clear(acc)
-            for k in T.Pipelined(T.ceildiv(K, tile_k)):
-                T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
-                T.copy(b[_layer(b, z), *_stored(flip_b, k * tile_k, column)], b_tile)
+            for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
+                T.copy(a[_layer(a, z), *_stored(flip_a, row, _depth(tile, k))], a_tile)
+                T.copy(b[_layer(b, z), *_stored(flip_b, _depth(tile, k), column)], b_tile)
                 _multiply(variant, tile, a_tile, b_tile, acc)
+            _add_splits(tile, acc)
             if variant.bias == "row":
                 bias_tile = T.alloc_shared(tile_n, dtype)
                 T.copy(bias[column], bias_tile)
@@ -112,7 +127,7 @@ def _each(action: Callable[..., object], *groups: Sequence[Any]) -> None:
 def fused_program(variant: FusedVariant, tile: Tile) -> Program:
     """`c = epilogue(a @ b[0], a @ b[1], ..., x[0], x[1], ...)`, with any number of results."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
     results = cheapened(text.parse(variant.epilogue))
     spreads = [spread for spread, _ in variant.inputs]
     batch, a_batch, M, N, K = T.dynamic("batch, a_batch, M, N, K")
@@ -165,15 +180,16 @@ def fused_program(variant: FusedVariant, tile: Tile) -> Program:
 
     @T.macro
     def products(a: Any, b: Any, x: Any, c: Any) -> None:
-        with T.Kernel(T.ceildiv(M, tile_m), T.ceildiv(N, tile_n), batch) as (m, n, z):
+        with _grid(tile, M, T.ceildiv(N, tile_n), batch) as (m, n, z):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tiles = [operand() for _ in B]
             acc = [accumulator() for _ in B]
-            row, column = m * tile_m, n * tile_n
-            for k in T.Pipelined(T.ceildiv(K, tile_k)):
-                T.copy(a[_layer(a, z), *_stored(flip_a, row, k * tile_k)], a_tile)
-                _each(functools.partial(load, z, k * tile_k, column), b, b_tiles)
+            row, column = m // tile.splits * tile_m, n * tile_n
+            for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
+                T.copy(a[_layer(a, z), *_stored(flip_a, row, _depth(tile, k))], a_tile)
+                _each(functools.partial(load, z, _depth(tile, k), column), b, b_tiles)
                 _each(functools.partial(_multiply, variant, tile, a_tile), b_tiles, acc)
+            _add_splits(tile, *acc)
             inputs = [fetched(*pair, z, row, column) for pair in zip(x, spreads, strict=True)]
             out = [result(tensor) for tensor in c]
             for i, j in T.Parallel(*held):
@@ -198,7 +214,7 @@ def _in_section(n: Any, starts: Any, tensors: Any, action: Callable[[Any, Any], 
 def side_by_side_program(variant: SideBySideVariant, tile: Tile) -> Program:
     """`c[i] = a @ b[i] + bias[i]`. The grid's columns run through one result after another."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
     M, K = T.dynamic("M, K")
     widths = [T.dynamic(f"N{index or ''}") for index in range(variant.products)]
     *starts, columns = itertools.accumulate((T.ceildiv(N, tile_n) for N in widths), initial=0)
@@ -213,16 +229,17 @@ def side_by_side_program(variant: SideBySideVariant, tile: Tile) -> Program:
 
     @T.macro
     def products(a: Any, b: Any, bias: Any, c: Any) -> None:
-        with T.Kernel(T.ceildiv(M, tile_m), columns) as (m, n):
+        with _grid(tile, M, columns) as (m, n):
             a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
             b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
             acc = T.alloc_fragment(held, T.float32)
-            row = m * tile_m
+            row = m // tile.splits * tile_m
             T.clear(acc)
-            for k in T.Pipelined(T.ceildiv(K, tile_k)):
-                T.copy(a[_stored(flip_a, row, k * tile_k)], a_tile)
-                _in_section(n, starts, b, functools.partial(load, b_tile, k * tile_k))
+            for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
+                T.copy(a[_stored(flip_a, row, _depth(tile, k))], a_tile)
+                _in_section(n, starts, b, functools.partial(load, b_tile, _depth(tile, k)))
                 _multiply(variant, tile, a_tile, b_tile, acc)
+            _add_splits(tile, acc)
             if variant.biased:
                 bias_tile = T.alloc_shared(tile_n, dtype)
                 _in_section(n, starts, bias, lambda bias, n: T.copy(bias[n * tile_n], bias_tile))

@@ -4,23 +4,32 @@ from typing import NamedTuple
 
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.machine import H100, WGMMA_ROWS
+from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.expression import text
 from torch_tilescale.ops.gemm.problem import FusedVariant, Problem
 
 
 class Tile(NamedTuple):
+    """A cluster of `splits` blocks takes its steps along K in turn, and then adds up their sums."""
+
     m: int
     n: int
     k: int = 64
+    splits: int = 1
 
     @property
     def name(self) -> str:
-        return "x".join(map(str, self))
+        return f"{self.m}x{self.n}x{self.k}" + f" in {self.splits} splits" * (self.splits > 1)
 
     @property
     def turned(self) -> bool:
         """With too few rows for the tensor cores, the kernel computes the product's transpose."""
         return self.m < WGMMA_ROWS
+
+    @property
+    def streams(self) -> bool:
+        """Whether it has the long steps that suit few rows, whose speed is the memory's."""
+        return self.k == SKINNY.k
 
 
 PLAIN = (Tile(128, 256), Tile(128, 192), Tile(128, 128), Tile(128, 64), Tile(64, 128), Tile(64, 64))
@@ -34,6 +43,7 @@ _SKINNY_WEIGHTS = 1 << 20
 # staging its stores leaves.
 _REGISTER_BYTES, _SHARED_BYTES = 192 << 10, 208 << 10
 _SHALLOWEST_RING = 3
+_INBOX_SLOTS = 3  # Of T.cluster_reduce.
 _LARGE_TILE = 128 * 128
 
 
@@ -47,25 +57,32 @@ def is_skinny(problem: Problem) -> bool:
     return has_few_rows(problem) and problem.m <= SKINNY.m
 
 
+def tile_count(problem: Problem, tile: Tile) -> int:
+    across = sum(ceildiv(n, tile.n) for n in (problem.n, *problem.more_n))
+    return problem.batch * ceildiv(problem.m, tile.m) * across
+
+
 def tiles_for(problem: Problem) -> tuple[Tile, ...]:
+    """None of these is split."""
     variant = problem.variant
     if is_skinny(problem):
         return (SKINNY,)
     if not isinstance(variant, FusedVariant):
         return PLAIN
     offered = PLAIN if variant.products == 1 else _PAIRED
-    fitting = tuple(tile for tile in offered if _fits(variant, tile)) or offered[-1:]
+    fitting = tuple(tile for tile in offered if fits(variant, tile)) or offered[-1:]
     # The estimates flatter small tiles, which lose to large ones once those fill the GPU.
     large = tuple(tile for tile in fitting if tile.m * tile.n * variant.products >= _LARGE_TILE)
     outputs = problem.batch * problem.m * problem.n * variant.products
     return large if large and outputs >= 2 * H100.multiprocessors * _LARGE_TILE else fitting
 
 
-def _fits(variant: FusedVariant, tile: Tile) -> bool:
+def fits(variant: FusedVariant, tile: Tile) -> bool:
     """Whether it leaves the epilogue room for its inputs and its results."""
     results = sum(BYTES[term.dtype] for term in text.parse(variant.epilogue))
     held = max(BYTES["float32"] * variant.products, results)
     fetched = sum(BYTES[dtype] for spread, dtype in variant.inputs if spread == "tile")
     ring = _SHALLOWEST_RING * (tile.m + variant.products * tile.n) * tile.k * BYTES[variant.dtype]
+    inbox = _INBOX_SLOTS * BYTES["float32"] * variant.products * (tile.splits > 1)
     area = tile.m * tile.n
-    return area * held <= _REGISTER_BYTES and ring + area * fetched <= _SHARED_BYTES
+    return area * held <= _REGISTER_BYTES and ring + area * (fetched + inbox) <= _SHARED_BYTES
