@@ -1,0 +1,170 @@
+"""GEMMs whose K is split among the blocks of a cluster. Small integers make results exact."""
+
+import pytest
+import torch
+
+from torch_tilescale.ops.expression import terms, text
+from torch_tilescale.ops.gemm import clear_plans, describe, fused_plans, kernels, speed, splits
+from torch_tilescale.ops.gemm.problem import FusedVariant, Problem, Variant
+from torch_tilescale.ops.gemm.tiles import Tile
+from torch_tilescale.runtime import tuning
+
+ops = torch.ops.tilescale
+HALF = torch.float16
+LINEAR = Variant("float16", False, True, "none", True)
+GATED_AND_RESIDUAL = (
+    "v1; float32 input(0); float32 input(1); float32 input(2); float32 mul(0, 1); "
+    "float32 add(3, 2); float16 cast(0); return 4, 5"
+)
+
+
+@pytest.fixture
+def ints(device):
+    return lambda *shape, dtype=HALF: torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
+def tile_of(spec):
+    return spec.choice.summary.partition(":")[0]
+
+
+def default(m, n, k, variant=LINEAR, batch=1):
+    return splits.default_split(Problem(variant, batch, m, n, k))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "layout", "bias", "tile"),
+    [
+        (1, 72, 2120, "nt", (72,), "16x64x128 in 8 splits"),
+        (29, 67, 1160, "nn", (29, 1), "32x64x128 in 4 splits"),
+        (72, 72, 1160, "tt", None, "64x64x128 in 4 splits"),
+    ],
+)
+def test_a_ragged_product(ints, m, n, k, layout, bias, tile):
+    a = ints(k, m).T if layout[0] == "t" else ints(m, k)
+    b = ints(n, k).T if layout[1] == "t" else ints(k, n)
+    bias = ints(*bias) if bias else None
+    assert tile_of(describe(a, b, bias)) == tile
+    expected = a.float() @ b.float() + (0 if bias is None else bias)
+    assert torch.equal(ops.gemm(a, b, bias), expected.half())
+
+
+def test_a_batch_of_gated_products_with_a_residual(ints):
+    a, gate, up = ints(2, 40, 1032), ints(2, 1032, 24), ints(1032, 24).expand(2, -1, -1)
+    args = a, [gate, up], [ints(2, 40, 24, dtype=torch.float32)], GATED_AND_RESIDUAL
+    spec = fused_plans.describe(fused_plans.fused_arrangement(*args))
+    assert tile_of(spec) == "32x64x128 in 4 splits"  # Two higher ones would leave no ring.
+    p, q = a.float() @ gate.float(), a.float() @ up.float()
+    total, saved = ops._fused_gemm(*args)
+    assert torch.equal(total, p * q + args[2][0]) and torch.equal(saved, p.half())
+
+
+@pytest.mark.parametrize("m", [3, 40])
+def test_products_side_by_side(ints, m):
+    a, b, bias = ints(m, 1544), [ints(72, 1544).T, ints(8, 1544).T], [None, ints(8)]
+    spec = fused_plans.describe(fused_plans.side_by_side_arrangement(a, b, bias))
+    assert tile_of(spec).endswith("in 4 splits")
+    first, second = ops._gemms(a, b, bias)
+    assert torch.equal(first, (a.float() @ b[0].float()).half())
+    assert torch.equal(second, (a.float() @ b[1].float() + bias[1]).half())
+
+
+def test_a_persistent_cluster_takes_tile_after_tile(ints):
+    kernel = kernels.select(Problem(LINEAR, 1, 1, 14336, 4096), (Tile(16, 64, 128, splits=2),))
+    assert kernel.spec.schedule.grid.persistent
+    a, b, c = ints(1, 20, 328), ints(1, 328, 328), ints(1, 20, 328)
+    kernel(a, b, c)
+    assert torch.equal(c, (a.float() @ b.float().mT).half())
+
+
+def test_the_bits_repeat_in_any_order_of_threads(device, monkeypatch):
+    a, w, bias = (torch.randn(s, device=device).half() for s in [(5, 2048), (64, 2048), (64,)])
+    assert "8 splits" in tile_of(describe(a, w.T, bias))
+    first = ops.gemm(a, w.T, bias)
+    exact = a.double() @ w.double().T + bias
+    assert (first - exact).abs().max() <= 2 * (torch.addmm(bias, a, w.T) - exact).abs().max()
+    for seed in range(1, 4):
+        monkeypatch.setenv("TILESCALE_EMULATOR_SEED", str(seed))
+        assert torch.equal(ops.gemm(a, w.T, bias), first)
+
+
+@pytest.mark.parametrize("m", [1, 128])
+def test_ptxas_neither_spills_nor_serializes(m):
+    cubin = kernels.select(Problem(LINEAR, 1, m, 768, 3072)).build()
+    assert (cubin.spill_bytes, cubin.notices) == (0, ())
+
+
+@pytest.mark.parametrize(("n", "k"), [(14336, 4096), (4096, 14336), (4096, 4096), (768, 768)])
+def test_a_grid_that_keeps_the_memory_busy_or_a_short_k_is_not_split(n, k):
+    assert [default(m, n, k) for m in (1, 16, 128)] == [None] * 3
+
+
+def test_a_split_fits_the_gpu_at_once_and_changes_only_with_the_tiles():
+    found = [default(m, 768, 3072) for m in range(1, 200)]
+    assert {tile and (tile.m, tile.splits) for tile in found[:128]} == {
+        (16, 8), (32, 8), (64, 8), (64, 4),
+    }  # fmt: skip
+    assert not any(found[128:])
+    assert default(1, 1024, 4096).splits == 4  # 16 clusters of 8 would not all be resident.
+    assert [default(1, 128, 8192, batch=batch).splits for batch in (1, 8, 16)] == [8, 4, 2]
+
+
+def test_an_epilogue_that_leaves_no_room_for_the_sums_gets_a_lower_tile():
+    def tile(count, dtype):
+        epilogue = text.write([terms.leaf(terms.INPUT, "float32", 0)])
+        inputs = (("tile", dtype),) * count
+        return default(
+            64, 512, 4096, FusedVariant("float16", False, True, 1, inputs, epilogue, True)
+        )
+
+    assert [tile(1, "float16").m, tile(6, "float32").m, tile(6, "int64").m] == [64, 32, 32]
+
+
+def test_the_backend_counts_on_no_split():
+    problem = Problem(LINEAR, 1, 128, 1024, 4096)
+    assert splits.default_split(problem) and speed.vendor_microseconds(problem)
+    assert kernels.microseconds(problem) > speed.vendor_microseconds(problem)
+
+
+def test_measured_choice_times_every_split_and_none(monkeypatch):
+    timed = []
+
+    def time(calls, *_):
+        timed.extend(member.program for member in calls)
+        return {member: 1.0 if "2 splits" in member.program else 2.0 for member in calls}
+
+    monkeypatch.setattr(tuning, "_why_not_time", lambda device: None)
+    monkeypatch.setattr(tuning, "_time", time)
+    monkeypatch.setattr(tuning, "_keep", lambda key, record: None)
+    a, w = (torch.randint(-2, 3, (rows, 1024)).half() for rows in (2, 64))
+    epilogue = "v1; float32 input(0); float16 cast(0); return 1"
+    (result,) = ops._fused_gemm(a, [w.T], [], epilogue, timed=2)
+    assert torch.equal(result, (a.float() @ w.float().T).half())
+    narrow = {"16x64x128", "16x64x128 in 2 splits", "16x64x128 in 4 splits"}
+    assert narrow < set(timed) and len(timed) == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 16, 17, 64, 128])
+@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (14336, 4096), (1000, 2056)])
+def test_every_candidate_at_the_sizes_of_decoding(m, n, k):
+    a, w = (torch.randint(-2, 3, (1, rows, k), device="cuda").half() for rows in (m, n))
+    problem, expected = Problem(LINEAR, 1, m, n, k), (a.double() @ w.double().mT).half()
+    for tile in splits.rival_tiles(problem):
+        c = torch.full_like(expected, torch.nan)
+        kernels.select(problem, (tile,))(a, w, c)
+        assert torch.equal(c, expected), tile.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 128])
+def test_a_cuda_graph_replays_the_same_bits(m):
+    a, w = (torch.randn(rows, 3072, device="cuda", dtype=HALF) for rows in (m, 768))
+    assert "splits" in tile_of(describe(a, w.T))
+    graph = torch.cuda.CUDAGraph()
+    clear_plans()
+    with torch.cuda.graph(graph):
+        result = ops.gemm(a, w.T)
+    for _ in range(200):
+        expected = ops.gemm(a.normal_(), w.T)
+        graph.replay()
+        assert torch.equal(result, expected)
