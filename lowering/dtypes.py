@@ -17,6 +17,24 @@ BYTES = {
     "float32": 4,
     "float64": 8,
 }
+# As the printer spells them.
+C_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "ushort",
+    "int32": "int",
+    "uint32": "uint",
+    "int64": "int64_t",
+    "uint64": "uint64_t",
+    "float8_e4m3fn": "__nv_fp8_e4m3",
+    "float8_e5m2": "__nv_fp8_e5m2",
+    "float16": "half",
+    "bfloat16": "nv_bfloat16",
+    "float32": "float",
+    "float64": "double",
+}
 HALF_FLOATS = ("float16", "bfloat16")
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 # These are storage only: they convert to and from float32, and to nothing else.

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from torch_tilescale.lowering.dtypes import NARROW_FLOATS, is_float
+from torch_tilescale.lowering.dtypes import C_TYPES, NARROW_FLOATS, is_float
 from torch_tilescale.lowering.sizes import Size
 
 _excepthook = sys.excepthook
@@ -68,6 +68,14 @@ def cast(expr: Expr, dtype: str) -> Expr:
     return tirx.Cast(dtype, expr)
 
 
+def reinterpret(expr: Expr, dtype: str) -> Expr:
+    """The same bits, as another type of the same size."""
+    source = dtype_of(expr)
+    if source == dtype:
+        return expr
+    return call(dtype, f"ts::from_bits<{C_TYPES[dtype]}, {C_TYPES[source]}>", expr)
+
+
 def widen(expr: Expr) -> Expr:
     """An integer as an int64, with its sums and products made in 64 bits."""
     if isinstance(expr, (tirx.Add, tirx.Sub, tirx.Mul)):
@@ -81,6 +89,12 @@ def pointer_to(dtype: str) -> Any:
 
 def call(dtype: Any, name: str, *args: Expr | int) -> Expr:
     return tirx.call_extern(dtype, name, *args)
+
+
+def maths_call(name: str, *args: Expr) -> Expr:
+    """A variable may have a function's plain name, such as `sin`, and `::` reaches past it."""
+    dtype = dtype_of(args[0])
+    return call(dtype, f"{name}f" if dtype == "float32" else f"::{name}", *args)
 
 
 def equals(a: Expr | int, b: Expr | int) -> Expr:

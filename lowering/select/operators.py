@@ -45,4 +45,4 @@ def magnitude(value: Expr) -> Expr:
     dtype = scalar.dtype_of(value)
     if dtype.startswith("u"):
         return value
-    return scalar.call(dtype, {"float32": "fabsf", "float64": "fabs"}.get(dtype, "abs"), value)
+    return scalar.maths_call("fabs", value) if is_float(dtype) else scalar.call(dtype, "abs", value)

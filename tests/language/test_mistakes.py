@@ -142,12 +142,6 @@ def walrus(X, n):
     X[0, 0] = (n := n + 1)  # here
 
 
-@mistake("cannot use `break`; put the rest")
-def leaves_a_loop(X, n):
-    for _ in range(n):
-        break  # here
-
-
 @mistake("`return` cannot leave")
 def returns_from_a_branch(X, n):
     if n > 0:
@@ -172,9 +166,9 @@ def unpacks_a_tensor(X, n):
     _, _ = X  # here
 
 
-@mistake("step is -1")
-def backwards(X, n):
-    for i in range(n, 0, -1):  # here
+@mistake("step is 0")
+def standstill(X, n):
+    for i in range(n, 0, 0):  # here
         X[i, 0] = 0
 
 

@@ -1,6 +1,8 @@
 """The tile language: `import torch_tilescale.language as T`."""
 
-from torch_tilescale.language import fp8
+from typing import TYPE_CHECKING
+
+from torch_tilescale.language import fp8, spellings
 from torch_tilescale.language.barriers import (
     alloc_barrier,
     alloc_cluster_barrier,
@@ -14,11 +16,8 @@ from torch_tilescale.language.barriers import (
 from torch_tilescale.language.blocks import (
     ClusterKernel,
     Kernel,
-    Parallel,
-    Pipelined,
+    get_block_binding,
     get_thread_binding,
-    serial,
-    unroll,
     ws_op,
 )
 from torch_tilescale.language.buffers import (
@@ -39,6 +38,7 @@ from torch_tilescale.language.clusters import (
     copy_cluster,
 )
 from torch_tilescale.language.eager import const
+from torch_tilescale.language.hints import assume, use_swizzle
 from torch_tilescale.language.launch_control import (
     clc_get_first_ctaid_x,
     clc_get_first_ctaid_y,
@@ -48,21 +48,61 @@ from torch_tilescale.language.launch_control import (
     clc_try_cancel_multicast,
 )
 from torch_tilescale.language.layouts import Fragment, annotate_layout, annotate_min_blocks_per_sm
+from torch_tilescale.language.loops import Parallel, Pipelined, serial, unroll, vectorized
+from torch_tilescale.language.macros import Ref, macro
 from torch_tilescale.language.maths import (
+    Cast,
+    abs,
+    acos,
+    asin,
+    atan,
+    atan2,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
     cast,
+    ceil,
     ceildiv,
+    clamp,
+    copysign,
+    cos,
+    cosh,
     erf,
     exp,
     exp2,
+    exp10,
+    expm1,
+    floor,
+    floordiv,
+    floormod,
+    fmod,
     if_then_else,
     infinity,
+    isfinite,
+    isinf,
+    isnan,
     log,
+    log1p,
     log2,
+    log10,
     max,
+    max_value,
     min,
+    min_value,
+    pow,
+    reinterpret,
+    round,
     rsqrt,
+    shift_left,
+    shift_right,
+    sigmoid,
+    sin,
+    sinh,
     sqrt,
+    tan,
     tanh,
+    trunc,
 )
 from torch_tilescale.language.operations import (
     GemmWarpPolicy,
@@ -75,6 +115,7 @@ from torch_tilescale.language.operations import (
     gemm,
 )
 from torch_tilescale.language.procedure import alloc_global, empty
+from torch_tilescale.language.persistent import Persistent, PersistentTileScheduler
 from torch_tilescale.language.reductions import (
     cluster_reduce,
     cummax,
@@ -85,7 +126,7 @@ from torch_tilescale.language.reductions import (
     reduce_min,
     reduce_sum,
 )
-from torch_tilescale.language.trace import macro, prim_func
+from torch_tilescale.language.trace import prim_func
 from torch_tilescale.language.values import dtype
 from torch_tilescale.lowering.schedule.model import (
     WSID,
@@ -111,12 +152,16 @@ float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
 __all__ = [
     "WSID",
     "Buffer",
+    "Cast",
     "ClusterKernel",
     "Fragment",
     "GemmWarpPolicy",
     "Kernel",
     "Parallel",
+    "Persistent",
+    "PersistentTileScheduler",
     "Pipelined",
+    "Ref",
     "StridedTensor",
     "Tensor",
     "WSGrid",
@@ -129,6 +174,8 @@ __all__ = [
     "WSSync",
     "WSSyncKind",
     "WSTurn",
+    "abs",
+    "acos",
     "alloc_barrier",
     "alloc_cluster_barrier",
     "alloc_fragment",
@@ -139,14 +186,24 @@ __all__ = [
     "annotate_layout",
     "annotate_min_blocks_per_sm",
     "annotate_ws_schedule",
+    "asin",
+    "assume",
+    "atan",
+    "atan2",
     "atomic_add",
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "block_rank_in_cluster",
     "bool",
     "cast",
+    "ceil",
     "ceildiv",
+    "clamp",
     "clc_get_first_ctaid_x",
     "clc_get_first_ctaid_y",
     "clc_get_first_ctaid_z",
@@ -162,6 +219,9 @@ __all__ = [
     "const",
     "copy",
     "copy_cluster",
+    "copysign",
+    "cos",
+    "cosh",
     "cummax",
     "cumsum",
     "device_assert",
@@ -171,6 +231,8 @@ __all__ = [
     "erf",
     "exp",
     "exp2",
+    "exp10",
+    "expm1",
     "fill",
     "float8_e4m3fn",
     "float8_e5m2",
@@ -178,7 +240,12 @@ __all__ = [
     "float32",
     "float64",
     "fp8",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fmod",
     "gemm",
+    "get_block_binding",
     "get_thread_binding",
     "if_then_else",
     "infinity",
@@ -186,29 +253,53 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "isfinite",
+    "isinf",
+    "isnan",
     "log",
+    "log1p",
     "log2",
+    "log10",
     "macro",
     "max",
+    "max_value",
     "mbarrier_arrive",
     "mbarrier_arrive_expect_tx",
     "mbarrier_expect_tx",
     "mbarrier_wait_parity",
     "min",
+    "min_value",
+    "pow",
     "prim_func",
     "reduce_absmax",
     "reduce_abssum",
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "reinterpret",
+    "round",
     "rsqrt",
     "serial",
+    "shift_left",
+    "shift_right",
+    "sigmoid",
+    "sin",
+    "sinh",
     "sqrt",
+    "tan",
     "tanh",
+    "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "unroll",
+    "use_swizzle",
+    "vectorized",
     "ws_op",
 ]
+
+if not TYPE_CHECKING:  # A type checker would take any name to exist.
+
+    def __getattr__(name: str) -> object:
+        return spellings.look_up(name, __all__)

@@ -21,7 +21,7 @@ MAX_TILE_ELEMENTS = 1 << 18
 
 
 def _dimensions(shape: Shape) -> tuple[int | Value, ...]:
-    sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    sizes = tuple(map(values.plain, shape if isinstance(shape, Sequence) else (shape,)))
     if not all(type(size) is int or isinstance(size, Value) for size in sizes):
         raise mistake(f"{shape!r} is not a shape: each size must be an int.")
     return sizes
@@ -95,6 +95,9 @@ class Element(Value):
         self.buffer = buffer
         self.indices = indices
 
+    def store(self, value: Scalar) -> None:
+        current().emit(Store(self.buffer, self.indices, to_expr(value, self.dtype)))
+
 
 @dataclass(frozen=True, eq=False)
 class Slice(Region):
@@ -137,7 +140,7 @@ class Tile:
         return self
 
     def __getitem__(self, key: Any) -> Any:
-        keys = key if isinstance(key, tuple) else (key,)
+        keys = key if isinstance(key, (tuple, list)) else (key,)
         if len(keys) != len(self.shape):
             raise mistake(f"{self.name} has {len(self.shape)} dimensions, and got {len(keys)}.")
         if not any(isinstance(k, slice) for k in keys):
@@ -165,7 +168,7 @@ class Tile:
         element = self[key]
         if not isinstance(element, Element):
             raise mistake("A slice cannot be assigned to.", "Use T.copy or T.fill.")
-        current().emit(Store(self.buffer, element.indices, to_expr(value, self.dtype)))
+        element.store(value)
 
     def __iter__(self) -> Iterator[Any]:
         raise mistake(f"Python cannot iterate over {self!r}.", "Loop over its indices.")
@@ -187,25 +190,32 @@ class Variable(Value):
     """A scalar in each thread. Assigning to its name stores to it."""
 
     def __init__(self, dtype: DType, initial: "Scalar | None") -> None:
-        self.tile, self._initial = Tile((1,), dtype, "local"), initial
+        self._tile, self._initial = Tile((1,), dtype, "local"), initial
 
     @property
     def declared(self) -> bool:
-        return self.tile.hint is not None
+        return self._tile.hint is not None
 
     def declare(self, name: str) -> None:
-        self.tile.hint = name
+        self._tile.hint = name
         if self._initial is not None:
-            self.tile[0] = self._initial
+            self.store(self._initial)
+
+    def store(self, value: Scalar) -> None:
+        self.element.store(value)
 
     @property
     def expr(self) -> Expr:
+        return self.element.expr
+
+    @property
+    def element(self) -> Element:
         if not self.declared:
             raise mistake(
                 "The result of T.alloc_var must be assigned straight to a name.",
                 "For several values, use T.alloc_local.",
             )
-        return self.tile[0].expr
+        return Element(self._tile.buffer, (scalar.const(0),))
 
 
 def _allocate(shape: Shape, dtype: object, space: Space) -> Tile:
@@ -218,8 +228,10 @@ def _allocate(shape: Shape, dtype: object, space: Space) -> Tile:
     return Tile(sizes, values.dtype(dtype), space)
 
 
-def alloc_shared(shape: Shape, dtype: object) -> Tile:
-    """An uninitialized tile in the block's shared memory."""
+def alloc_shared(shape: Shape, dtype: object, scope: str = "shared.dyn") -> Tile:
+    """An uninitialized tile in the block's shared memory, whichever of its two names `scope` is."""
+    if scope not in ("shared", "shared.dyn"):
+        raise mistake(f"scope is {scope!r}; it must be 'shared' or 'shared.dyn'.")
     return _allocate(shape, dtype, "shared")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import copy
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 from torch_tilescale.language.reads import Reads
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.build import registers
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
@@ -52,11 +54,13 @@ def settle(annotations: Annotations, **keywords: object) -> dict[str, object]:
 
 @dataclass(eq=False)
 class Frame:
-    """A run-time block. Values bound in it end with it."""
+    """A run-time block. Values bound in it end with it. It is `left` once every path through it
+    has met a `break` or a `continue`."""
 
     kind: str
     body: list[Stmt] = field(default_factory=list)
     closed: bool = False
+    left: bool = False
 
     @property
     def repeats(self) -> bool:
@@ -67,10 +71,14 @@ class Frame:
 class Launch:
     grid: tuple[Expr, ...]
     axes: tuple[Var, ...]
-    threads: int
+    thread_shape: tuple[int, ...]
     where: Location | None
     cluster_dims: tuple[int, ...]
     body: Body = ()
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.thread_shape)
 
 
 class Builder:
@@ -128,6 +136,12 @@ class Builder:
 
     def variable(self, hint: str, dtype: str = "int32") -> Var:
         return scalar.var(self.names.fresh(hint), dtype)
+
+    def register(self, hint: str, dtype: str = "int32") -> Buffer:
+        """A scalar in each thread, for the tracer's own use."""
+        buffer = replace(registers(self.names.fresh(hint), dtype=dtype), where=here())
+        self.buffers[buffer.name] = buffer
+        return buffer
 
     def kernel(self) -> Launch:
         if not self.inside("kernel") or self.launch is None:

@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch_tilescale.language import blocks, maths
+from torch_tilescale.language import blocks, jumps, loops, maths
 from torch_tilescale.language.buffers import Slice, Tile, Variable
 from torch_tilescale.language.builder import Frame, current, here, mistake
 from torch_tilescale.language.values import Value, common_dtype, to_expr
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import If, Let, Store, While
+from torch_tilescale.lowering.ir.nodes import If, While
 
-# Larger expressions are computed once instead of being repeated at each use.
-_MAX_INLINE_NODES = 48
+
+class _NotALoop(ProgramError, TypeError):
+    pass
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Flow:
         if isinstance(value, Variable) and not value.declared:
             value.declare(name)
         elif old and isinstance(old.value, Variable) and not old.ended:
-            old.value.tile[0] = value
+            old.value.store(value)
             return old.value
         elif isinstance(value, Tile):
             value.hint = value.hint or name
@@ -96,21 +97,7 @@ class Flow:
             value[:] = [self.snapshot(name, item) for item in value]
         if not isinstance(value, Value) or (isinstance(value, Variable) and not value.declared):
             return value
-        return self._held(name, value)
-
-    def _held(self, name: str, value: Value) -> Value:
-        builder, expr = self._builder, value.expr
-        small = len(scalar.nodes(expr)) <= _MAX_INLINE_NODES
-        if not builder.frames or (small and not builder.reads.changeable(expr)):
-            return value
-        if builder.inside("parallel"):
-            variable = builder.variable(name, str(value.dtype))
-            builder.emit(Let(variable, expr))
-            return Value(variable)
-        tile = Tile((1,), value.dtype, "local")
-        tile.hint = name
-        builder.emit(Store(tile.buffer, (scalar.const(0),), expr), snapshot=True)
-        return Value(tile.buffer.load(0))
+        return value.held(name)
 
     def read(self, name: str, value: Any) -> Any:
         binding, frames = self._bindings.get(name), self._builder.frames
@@ -122,7 +109,7 @@ class Flow:
                     f"`{name} = T.alloc_var(dtype)`.",
                 )
             binding.read_in.update(frame for frame in frames if frame not in binding.frames)
-        return Value(value.expr) if isinstance(value, Variable) else value
+        return value.element if isinstance(value, Variable) else value
 
     def assignable(self, target: Any) -> Any:
         """What `target[...] = ` or `target.name = ` is about to change."""
@@ -136,14 +123,15 @@ class Flow:
         return target
 
     def loop(self, iterable: object, hints: Sequence[str]) -> Iterator[Any]:
-        if not isinstance(iterable, blocks.Loop):
-            raise mistake(
+        if not isinstance(iterable, loops.Loop):
+            raise _NotALoop(
                 f"A kernel cannot loop over a {type(iterable).__name__}.",
-                "Use range, T.serial, T.unroll, T.Pipelined or T.Parallel.",
+                here(),
+                details="Use range, T.serial, T.unroll, T.Pipelined or T.Parallel.",
             )
         return iterable.trace(hints)
 
-    range = staticmethod(blocks.serial)
+    range = staticmethod(loops.serial)
 
     def named(self, context: Any, hints: Sequence[str]) -> Any:
         if isinstance(context, blocks.Kernel):
@@ -167,17 +155,33 @@ class Flow:
         where, reads = here(), self._builder.reads
         with self._builder.block("loop") as frame:
             began, condition = reads.clock, to_expr(test(), "bool")
-            if frame.body:
-                raise mistake("A `while` loop's condition cannot run statements.")
             reads.use([condition], where)
+            always = scalar.as_int(condition) is not None
+            if frame.body:  # The condition ran statements, which each iteration must repeat.
+                frame.body.append(If(scalar.tirx.Not(condition), (jumps.Break(),), where=where))
+                condition = scalar.lift(True)
             yield
-        if not walk.loaded(reads.changeable(condition)) & reads.written_since(began):
+        changes = walk.loaded(reads.changeable(condition)) & reads.written_since(began)
+        if always or not (changes or jumps.breaks(frame.body)):
             raise ProgramError(
                 "Nothing in this `while` loop changes its condition.",
                 where,
                 details="Test a variable from T.alloc_var, or an element, that the loop writes.",
             )
-        self._builder.emit(While(condition, tuple(frame.body), where=where))
+        jumps.emit_loop(While(condition, tuple(frame.body), where=where))
+
+    def jump(self, breaks: bool) -> None:
+        frames = self._builder.frames
+        if breaks and [frame for frame in frames if frame.repeats][-1].kind == "parallel":
+            raise mistake(
+                "The iterations of T.Parallel have no order, so `break` has no meaning in it.",
+                "Use `continue`, or a serial loop.",
+            )
+        self._builder.emit(jumps.Break() if breaks else jumps.Continue())
+        frames[-1].left = True
+
+    def has_left(self) -> bool:
+        return self._builder.frames[-1].left
 
     def leave(self, value: Any) -> Any:
         if any(f.kind not in ("kernel", "group") for f in self._builder.frames[self._depth :]):

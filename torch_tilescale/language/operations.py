@@ -12,6 +12,8 @@ from torch_tilescale.lowering.schedule.model import WSSchedule
 
 Operand = Tile | Region | Element
 
+_EVICTIONS = ("evict_normal", "evict_first", "evict_last")
+
 
 class GemmWarpPolicy(enum.Enum):
     """How warpgroups share a product: as the compiler sees fit, by rows, or by columns."""
@@ -56,8 +58,11 @@ def copy(
     src: Operand,
     dst: Operand,
     *,
+    coalesced_width: int | None = None,
     disable_tma: bool = False,
+    eviction_policy: str | None = None,
     prefer_instruction: Engine | None = None,
+    loop_layout: object = None,
     valid_rows: "Scalar | None" = None,
     to_tf32: bool = False,
     annotations: Annotations = None,
@@ -65,9 +70,19 @@ def copy(
     """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing.
 
     With `valid_rows`, only that many of a fragment's first rows are stored to a tensor. With
-    `to_tf32`, a load of float32 rounds it to TF32, which needs TMA.
+    `to_tf32`, a load of float32 rounds it to TF32, which needs TMA. `coalesced_width`,
+    `eviction_policy` and `loop_layout` are hints, which change nothing.
     """
-    settings = settle(annotations, disable_tma=disable_tma, prefer_instruction=prefer_instruction)
+    settings = settle(
+        annotations,
+        coalesced_width=coalesced_width,
+        disable_tma=disable_tma,
+        eviction_policy=eviction_policy,
+        prefer_instruction=prefer_instruction,
+        loop_layout=loop_layout,
+    )
+    if (eviction := settings["eviction_policy"]) not in (None, *_EVICTIONS):
+        raise mistake(f"eviction_policy is {eviction!r}; it must be one of {_EVICTIONS}.")
     prefer: Any = settings["prefer_instruction"]
     if prefer is not None and prefer not in get_args(Engine):
         raise mistake(f"prefer_instruction is {prefer!r}; it must be one of {get_args(Engine)}.")
@@ -106,27 +121,31 @@ def gemm(
     transpose_B: bool = False,
     policy: GemmWarpPolicy = GemmWarpPolicy.Square,
     clear_accum: Scalar = False,
+    k_pack: int = 1,
+    mbar: object = None,
     *,
     tf32: bool = False,
     annotations: Annotations = None,
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` with `clear_accum`. C is a float32 fragment.
+    """`C += A @ B`, or `C = A @ B` with `clear_accum`. C is a fragment.
 
-    Operands of float32 need `tf32`, since the last 13 bits of each are ignored.
+    With `tf32`, the tensor cores take float32 and ignore its last 13 bits. `k_pack` is a
+    hint for other makers' GPUs.
     """
-    settings = settle(annotations, policy=policy, clear_accum=clear_accum)
+    if mbar is not None:
+        raise mistake(
+            "mbar is for Blackwell's tcgen05 instructions, which TileScale does not use.",
+            "Remove it: the product is ready for the next statement that uses it.",
+        )
+    settings = settle(annotations, policy=policy, clear_accum=clear_accum, k_pack=k_pack)
     if not isinstance(settings["policy"], GemmWarpPolicy):
         raise mistake(f"policy is {settings['policy']!r}; it must be a T.GemmWarpPolicy.")
     overwrite = to_expr(settings["clear_accum"], "bool")
     operands = region_of(A), region_of(B), region_of(C)
-    if not tf32 and operands[0].buffer.dtype == operands[1].buffer.dtype == "float32":
-        raise mistake(
-            "T.gemm needs two float16 or two bfloat16 operands, or two of fp8; these are float32.",
-            "Pass tf32=True to multiply them with 10 bits of fraction.",
-        )
-    stmt = Gemm(
-        *operands, bool(transpose_A), bool(transpose_B), overwrite, settings["policy"].value
-    )
+    dtype = operands[0].buffer.dtype
+    exact = dtype == "float64" or (dtype == "float32" and not tf32)
+    transposes, split = (bool(transpose_A), bool(transpose_B)), settings["policy"].value
+    stmt = Gemm(*operands, *transposes, overwrite, split, "fma" if exact else "wgmma")
     current().emit(stmt, settings)
 
 

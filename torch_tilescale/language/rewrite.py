@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch_tilescale.language.builder import mistake
 from torch_tilescale.language.flow import Flow
 from torch_tilescale.lowering.errors import Location, ProgramError
 
@@ -47,6 +48,13 @@ def _rebind(method: str, target: ast.AST | None) -> list[ast.stmt]:
 
 def _parameters(code: types.CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+def _jumps(node: ast.AST) -> bool:
+    """Whether it holds a `break` or a `continue` for a loop around it."""
+    if isinstance(node, ast.For | ast.While | ast.FunctionDef):
+        return False
+    return isinstance(node, ast.Break | ast.Continue) or any(
+        map(_jumps, ast.iter_child_nodes(node))
+    )
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -96,11 +104,11 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_Subscript = visit_Attribute = _visit_part
 
-    def visit_Break(self, node: ast.Break) -> ast.AST:
-        raise self._refuse(node, "`break`; put the rest of the loop under an `if`")
+    def _visit_jump(self, node: ast.Break | ast.Continue) -> list[ast.stmt]:
+        """Python's own `continue` ends the trace of the branch or loop body around it."""
+        return [ast.Expr(_call("jump", ast.Constant(isinstance(node, ast.Break)))), ast.Continue()]
 
-    def visit_Continue(self, node: ast.Continue) -> ast.AST:
-        raise self._refuse(node, "`continue`; put the rest of the loop under an `if`")
+    visit_Break = visit_Continue = _visit_jump
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         local = node.id in self._code.co_varnames + self._code.co_cellvars + self._code.co_freevars
@@ -144,12 +152,13 @@ class _Rewriter(ast.NodeTransformer):
         trips = _call("repeat", _later(self.visit(node.test)))
         return ast.For(ast.Name(_SIDE, ast.Store()), trips, self._block(node.body), [])
 
-    def visit_If(self, node: ast.If) -> ast.AST:
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        after: list[ast.stmt] = [ast.If(_call("has_left"), [ast.Continue()], [])] * _jumps(node)
         sides = _call("branch", self.visit(node.test))
         choice = ast.If(
             ast.Name(_SIDE, ast.Load()), self._block(node.body), self._block(node.orelse)
         )
-        return ast.For(ast.Name(_SIDE, ast.Store()), sides, [choice], [])
+        return [ast.For(ast.Name(_SIDE, ast.Store()), sides, [choice], []), *after]
 
     def visit_With(self, node: ast.With) -> ast.AST:
         self.generic_visit(node)
@@ -228,6 +237,11 @@ def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
 
 def _inner_code(outer: types.CodeType, name: str) -> types.CodeType:
     return next(c for c in outer.co_consts if isinstance(c, types.CodeType) and c.co_name == name)
+
+
+def require_definition(function: object, marker: str) -> None:
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
+        raise mistake(f"T.{marker} was given {function!r}; it needs a function made by `def`.")
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:

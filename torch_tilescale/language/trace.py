@@ -10,7 +10,7 @@ from torch_tilescale.language.builder import mistake, tracing
 from torch_tilescale.language.flow import Flow
 from torch_tilescale.language.parameters import Parameters
 from torch_tilescale.language.procedure import Procedure, assemble
-from torch_tilescale.language.rewrite import rewritten
+from torch_tilescale.language.rewrite import require_definition, rewritten
 from torch_tilescale.language.values import DType
 from torch_tilescale.lowering.dtypes import BYTES
 from torch_tilescale.lowering.errors import Location, ProgramError
@@ -19,7 +19,7 @@ from torch_tilescale.lowering.errors import Location, ProgramError
 def prim_func(function: Callable[..., None]) -> Procedure:
     """Trace a kernel. Each parameter is annotated with `T.Tensor(...)`, a scalar's type, or a
     tuple of those."""
-    _require_definition(function, "prim_func")
+    require_definition(function, "prim_func")
     code = function.__code__
     where = Location(code.co_filename, code.co_firstlineno, code.co_name)
     types = _parameter_types(function, sys._getframe(1).f_locals)
@@ -30,11 +30,6 @@ def prim_func(function: Callable[..., None]) -> Procedure:
         parameters.name_sizes(types.values())
         arguments = [parameters.declare(name, kind) for name, kind in types.items()]
         return assemble(builder, parameters, arguments, rewritten(function)(*arguments))
-
-
-def _require_definition(function: object, marker: str) -> None:
-    if not inspect.isfunction(function) or function.__name__ == "<lambda>":
-        raise mistake(f"T.{marker} was given {function!r}; it needs a function made by `def`.")
 
 
 def _parameter_types(function: Callable[..., None], around: Mapping[str, Any]) -> dict[str, object]:
@@ -49,17 +44,3 @@ def _parameter_types(function: Callable[..., None], around: Mapping[str, Any]) -
     return {
         name: evaluated(annotations.get(name)) for name in inspect.signature(function).parameters
     }
-
-
-def macro(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that is inlined at each call. Buffers pass by reference, scalars by value."""
-    _require_definition(function, "macro")
-
-    @functools.wraps(function)
-    def inline(*args: Any, **kwargs: Any) -> Any:
-        by_value = Flow().snapshot
-        positional = [by_value("argument", value) for value in args]
-        named = {name: by_value(name, value) for name, value in kwargs.items()}
-        return rewritten(function)(*positional, **named)
-
-    return inline

@@ -1,19 +1,37 @@
 """Run-time scalars, with Python's operators, C's integer promotion and IEEE's float rules."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from torch_tilescale.language.builder import mistake
+import numpy as np
+
+from torch_tilescale.language.builder import current, mistake
 from torch_tilescale.lowering.dtypes import BYTES, FP8, HALF_FLOATS, is_float
 from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.build import assign
+from torch_tilescale.lowering.ir.nodes import Let
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 from torch_tilescale.lowering.ir.show import show_expr, show_value
+from torch_tilescale.lowering.select.operators import magnitude
 
 Scalar: TypeAlias = "Value | int | float"
 
 # TVM refuses a float32 constant past the largest finite one, so C++ rounds those near it.
 _LARGE_FLOAT32 = 3e38
+# Larger expressions are computed once instead of being repeated at each use.
+_MAX_INLINE_NODES = 48
+# A power up to this is a product, which keeps the type.
+_MOST_MULTIPLIED = 8
+OTHER_NAMES = {
+    "float": "float32",
+    "tfloat32": "float32",
+    "double": "float64",
+    "half": "float16",
+    "int": "int32",
+    "float8_e4m3": "float8_e4m3fn",
+}
 
 
 class DType(str):
@@ -22,20 +40,31 @@ class DType(str):
     def __call__(self, value: Scalar) -> "Value":
         return Value(to_expr(value, self))
 
+    @property
+    def bits(self) -> int:
+        return 8 * BYTES[self]
+
 
 def dtype(name: object) -> DType:
     """The type that a string, or one of torch's or NumPy's types, names."""
     text = getattr(name, "__name__", str(name)).removeprefix("torch.")
-    text = {"float": "float32", "int": "int32", "half": "float16"}.get(text, text)
+    text = OTHER_NAMES.get(text, text)
     if text not in BYTES:
         raise mistake(f"There is no element type {text!r}.", f"Use one of {', '.join(BYTES)}.")
     return DType(text)
 
 
+def plain(number: Any) -> Any:
+    """An integer constant, of NumPy's or the kernel's, as Python's. Anything else as it is."""
+    if isinstance(number, Value) and number.dtype != "bool":
+        return number if (known := scalar.as_int(number.expr)) is None else known
+    return number.item() if isinstance(number, np.generic) else number
+
+
 def _natural_dtype(value: object) -> str:
     if isinstance(value, Value):
         return value.dtype
-    if isinstance(value, bool):
+    if isinstance(value := plain(value), bool):
         return "bool"
     if isinstance(value, int):
         return "int32" if -(2**31) <= value < 2**31 else "int64"
@@ -55,6 +84,7 @@ def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
     as_dtype = str(as_dtype or natural)
     if isinstance(value, Value):
         return scalar.cast(value.expr, as_dtype)
+    value = plain(value)
     if is_float(as_dtype) and abs(value) < _LARGE_FLOAT32:
         return scalar.const(value, as_dtype)
     if natural == "float32" or is_float(as_dtype):
@@ -105,6 +135,11 @@ def compute(build: Callable[..., Expr], *values: Scalar, at_least: str = "int32"
     return Value(expr if scalar.dtype_of(expr) == "bool" else scalar.cast(expr, result))
 
 
+def library_function(name: str, *operands: Scalar) -> "Value":
+    """A function of C's maths library. Integers count as float32."""
+    return compute(lambda *xs: scalar.maths_call(name, *xs), *operands, at_least="float32")
+
+
 def _binary(
     symbol: str,
     on_integers: Callable[[Expr, Expr], Expr],
@@ -147,6 +182,20 @@ class Value:
     def astype(self, to: object) -> "Value":
         return dtype(to)(self)
 
+    def held(self, name: str) -> "Value":
+        """The same value, in a form that later stores cannot change."""
+        builder, expr = current(), self.expr
+        small = len(scalar.nodes(expr)) <= _MAX_INLINE_NODES
+        if not builder.frames or (small and not builder.reads.changeable(expr)):
+            return self
+        if builder.inside("parallel"):
+            variable = builder.variable(name, str(self.dtype))
+            builder.emit(Let(variable, expr))
+            return Value(variable)
+        register = builder.register(name, str(self.dtype))
+        builder.emit(assign(register, expr), snapshot=True)
+        return Value(register.load(0))
+
     __add__, __radd__ = _binary("+", operator.add, tirx.Add)
     __sub__, __rsub__ = _binary("-", operator.sub, tirx.Sub)
     __mul__, __rmul__ = _binary("*", operator.mul, tirx.Mul)
@@ -169,6 +218,20 @@ class Value:
 
     def __neg__(self) -> "Value":
         return self * -1 if is_float(self.dtype) else 0 - self
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __abs__(self) -> "Value":
+        return compute(magnitude, self)
+
+    def __pow__(self, exponent: Scalar) -> "Value":
+        if type(exponent) is int and 1 <= exponent <= _MOST_MULTIPLIED:
+            return compute(lambda x: functools.reduce(tirx.Mul, [x] * exponent), self)
+        return library_function("pow", self, exponent)
+
+    def __rpow__(self, base: Scalar) -> "Value":
+        return library_function("pow", base, self)
 
     def __invert__(self) -> "Value":
         return Value(tirx.Not(self.expr)) if self.dtype == "bool" else self ^ self.dtype(-1)

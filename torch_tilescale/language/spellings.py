@@ -1,0 +1,47 @@
+"""Other names for things of ours, which TileLang programs use, and the error for the rest."""
+
+import difflib
+from collections.abc import Iterable
+
+from torch_tilescale.language import buffers, hints, loops, maths, values
+from torch_tilescale.language.builder import here
+from torch_tilescale.lowering.errors import ProgramError
+
+_SPELLINGS = {
+    **{name: values.dtype(name) for name in values.OTHER_NAMES},
+    **dict.fromkeys(("SharedBuffer", "FragmentBuffer", "LocalBuffer"), buffers.Tensor),
+    **dict.fromkeys(
+        (
+            "disable_warp_group_reg_alloc",
+            "no_set_max_nreg",
+            "annotate_producer_reg_dealloc",
+            "annotate_consumer_reg_alloc",
+        ),
+        hints.leave_registers,
+    ),
+    "symbolic": buffers.dynamic,
+    "Serial": loops.serial,
+    "Unroll": loops.unroll,
+    "Vectorized": loops.vectorized,
+    "parallel": loops.Parallel,
+    "cdiv": maths.ceildiv,
+    "nearbyint": maths.round,
+    "Select": maths.if_then_else,
+}
+_BLACKWELL = ("tcgen05_", "alloc_tmem")
+
+
+class _MissingName(ProgramError, AttributeError):
+    pass
+
+
+def look_up(name: str, known: Iterable[str]) -> object:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    if name in _SPELLINGS:
+        return _SPELLINGS[name]
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    advice = f"Did you mean T.{close[0]}?" if close else "docs/language.md lists the names it has."
+    if name.startswith(_BLACKWELL):
+        advice = "It needs Blackwell's tensor memory. Use T.gemm, into a fragment."
+    raise _MissingName(f"TileScale has no T.{name}.", here(), details=advice)
