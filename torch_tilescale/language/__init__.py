@@ -114,8 +114,8 @@ from torch_tilescale.language.operations import (
     fill,
     gemm,
 )
-from torch_tilescale.language.procedure import alloc_global, empty
 from torch_tilescale.language.persistent import Persistent, PersistentTileScheduler
+from torch_tilescale.language.procedure import alloc_global, empty
 from torch_tilescale.language.reductions import (
     cluster_reduce,
     cummax,
@@ -239,11 +239,11 @@ __all__ = [
     "float16",
     "float32",
     "float64",
-    "fp8",
     "floor",
     "floordiv",
     "floormod",
     "fmod",
+    "fp8",
     "gemm",
     "get_block_binding",
     "get_thread_binding",

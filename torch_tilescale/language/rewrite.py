@@ -48,6 +48,8 @@ def _rebind(method: str, target: ast.AST | None) -> list[ast.stmt]:
 
 def _parameters(code: types.CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 def _jumps(node: ast.AST) -> bool:
     """Whether it holds a `break` or a `continue` for a loop around it."""
     if isinstance(node, ast.For | ast.While | ast.FunctionDef):

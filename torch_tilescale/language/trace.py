@@ -1,13 +1,11 @@
 """Turns a Python function into a tile program."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch_tilescale.language.builder import mistake, tracing
-from torch_tilescale.language.flow import Flow
+from torch_tilescale.language.builder import tracing
 from torch_tilescale.language.parameters import Parameters
 from torch_tilescale.language.procedure import Procedure, assemble
 from torch_tilescale.language.rewrite import require_definition, rewritten
