@@ -83,7 +83,7 @@ class Candidate:
     @property
     def device(self) -> torch.device:
         result: Any = value(self.nodes[-1])
-        first: torch.Tensor = result[0] if isinstance(result, tuple) else result
+        first: torch.Tensor = result[0] if isinstance(result, (tuple, list)) else result
         return first.device
 
 

@@ -16,7 +16,8 @@ class Kernels:
     def add(self, candidate: Candidate) -> None:
         """Before its nodes are replaced."""
         assert isinstance(candidate.offer, Call)
-        self._calls.setdefault(candidate.device, {})[_likeness(candidate)] = candidate.offer
+        if candidate.device.type in ("cpu", "cuda"):
+            self._calls.setdefault(candidate.device, {})[_likeness(candidate)] = candidate.offer
 
     def build(self) -> None:
         for device, calls in self._calls.items():
