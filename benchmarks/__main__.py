@@ -27,6 +27,10 @@ GROUPS = {
     "host": "Host time of a direct call",
     "build": "Building and caching kernels, and memory",
     "models": "Hugging Face models against the faster of eager and Inductor",
+    "model_memory": "Those models' peak memory, against Inductor",
+    "cold": "Those models' first calls with empty caches, against Inductor",
+    "generate": "A token of generate(), against Inductor with CUDA graphs",
+    "linear_loss": "A linear layer and its cross-entropy, with backward, against Inductor",
 }
 
 

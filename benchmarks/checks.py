@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,10 +66,14 @@ def _fused_products(trace: profile) -> int:
     return sum(len(call["args"]["Input Dims"][1]) for call in calls)
 
 
-def count_attention(call: Callable[[], object]) -> Attention:
-    """What one call runs of TileScale's attention. Compile first, as for `count_products`."""
+def count_calls(call: Callable[[], object], ops: Sequence[str]) -> list[int]:
+    """How often one call runs each of these ops of ours. Compile first, as for `count_products`."""
     with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
         call()
     names = [e.name for e in trace.events() if not e.cpu_parent or e.cpu_parent.name != e.name]
+    return [names.count(f"tilescale::{op}") for op in ops]
+
+
+def count_attention(call: Callable[[], object]) -> Attention:
     ops = ("_attention_forward", "_attention_backward", "_pack_mask", "_mark_tiles")
-    return Attention(*(names.count(f"tilescale::{op}") for op in ops))
+    return Attention(*count_calls(call, ops))

@@ -5,12 +5,22 @@ import textwrap
 
 import pytest
 import torch
-from transformers import GPT2Config
+from transformers import CompileConfig, GPT2Config, LlamaConfig
 
 from benchmarks import __main__ as command
-from benchmarks import report, timing
+from benchmarks import memory, report, timing
 from benchmarks.checks import check
-from benchmarks.groups import build, gemm, host, models, unaligned
+from benchmarks.groups import (
+    build,
+    cold,
+    gemm,
+    generate,
+    host,
+    linear_loss,
+    model_memory,
+    models,
+    unaligned,
+)
 from benchmarks.results import Group, Result
 
 
@@ -109,12 +119,60 @@ def test_host_group(case, clock):
     assert result.note == "0.67 times torch.mm's"
 
 
-def test_models_group(clock):
+def small_gpt2():
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     config = GPT2Config(n_layer=1, n_embd=64, n_head=2, use_cache=False, **no_dropout)
-    (result,) = models.measure("case", config, 2, 16, training=True, device="cpu")
+    return models.Workload(config, 2, 16, training=True)
+
+
+def test_models_group(clock):
+    (result,) = models.measure("case", small_gpt2(), device="cpu")
     assert (result.taken, result.left, list(result.peers)) == (12, 0, ["Inductor", "eager"])
     assert result.note == "attention: 1 of 1 taken"
+
+
+def test_model_memory_group(clock, monkeypatch):
+    peaks = iter([10, 20])
+    monkeypatch.setattr(memory, "peak_megabytes", lambda call: next(peaks))
+    (result,) = model_memory.measure("case", small_gpt2(), device="cpu")
+    assert (result.peers["Inductor"] - result.ours, result.note) == (
+        pytest.approx(10),
+        "7 MB of weights",
+    )
+
+
+def test_cold_group_gives_each_backend_an_empty_cache(clock, monkeypatch):
+    caches = []
+
+    def here(cache, work, *args):
+        caches.append(cache)
+        return work(*args)
+
+    monkeypatch.setattr(cold, "in_new_process", here)
+    (result,) = cold.measure("case", small_gpt2(), device="cpu")
+    assert len(set(caches)) == 2 and list(result.peers) == ["Inductor"] and result.ours > 0
+
+
+def test_generate_group(clock, monkeypatch):
+    monkeypatch.setattr(CompileConfig, "_compile_all_devices", True)
+    monkeypatch.setattr(generate, "NEW_TOKENS", 7)
+    monkeypatch.setattr(generate, "ROUNDS", 1)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "vocab_size": 200,
+        "num_attention_heads": 2,
+    }
+    config = LlamaConfig(num_hidden_layers=1, eos_token_id=None, **sizes)
+    (result,) = generate.measure("case", config, 2, 9, device="cpu")
+    assert result.note == "a token" and result.ratio > 0
+
+
+def test_linear_loss_group(clock, monkeypatch):
+    monkeypatch.setattr(memory, "peak_megabytes", lambda call: 5)
+    (result,) = linear_loss.measure("case", 24, 200, 72, device="cpu")
+    assert (result.taken, result.ratio) == (1, 1.5)
+    assert result.note.endswith("TileScale 5, Inductor 5")
 
 
 def test_the_build_group_tries_100_values_of_m():

@@ -1,18 +1,16 @@
 """What new kernels cost, what the cache saves, and the memory that a call takes."""
 
-import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from benchmarks.groups.gemm import operands
+from benchmarks.processes import in_new_process
 from benchmarks.results import Cases, Result
 
 SIZE = 4096
@@ -92,25 +90,15 @@ def _attention_with_empty_cache(cache: str) -> list[Result]:
     ]
 
 
-def _use_cache(cache: str) -> None:
-    os.environ["TILESCALE_CACHE_DIR"] = cache
-
-
-def _in_new_process(work: Callable[[str], list[Result]], cache: str) -> list[Result]:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, _use_cache, (cache,)) as process:
-        return process.submit(work, cache).result()
-
-
 def measure_cache(case: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="tilescale-benchmark-") as cache:
-        yield from _in_new_process(_with_empty_cache, cache)
-        yield from _in_new_process(_with_warm_cache, cache)
+        yield from in_new_process(cache, _with_empty_cache, cache)
+        yield from in_new_process(cache, _with_warm_cache, cache)
 
 
 def measure_attention(case: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="tilescale-benchmark-") as cache:
-        yield from _in_new_process(_attention_with_empty_cache, cache)
+        yield from in_new_process(cache, _attention_with_empty_cache, cache)
 
 
 def measure_memory(case: str) -> Iterator[Result]:

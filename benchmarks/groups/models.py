@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModel, BertConfig, GPT2Config, LlamaConfig, ViTConfig
@@ -14,6 +14,7 @@ from benchmarks.results import Cases, Result
 ROUNDS = 15
 # Eager is the reference, and it rounds to bf16 after every operation.
 TOLERANCE = 0.1
+BACKENDS = {"TileScale": "tilescale", "Inductor": "inductor"}
 
 LLAMA_1B = LlamaConfig(
     num_hidden_layers=2,
@@ -40,37 +41,53 @@ VIT = ViTConfig(num_hidden_layers=4)
 GPT2 = GPT2Config(n_layer=4, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0, use_cache=False)
 
 
-def measure(
-    case: str, config: Any, batch: int, length: int, training: bool, device: str = "cuda"
-) -> Iterator[Result]:
-    with torch.device(device):
-        model = AutoModel.from_config(config, dtype=torch.bfloat16).train(training)
-        inputs = _inputs(config, batch, length)
-        gradient = torch.randn(batch, length, config.hidden_size, dtype=torch.bfloat16)
-    names, parameters = zip(*model.named_parameters(), strict=True)
+class Workload(NamedTuple):
+    config: Any
+    batch: int
+    length: int
+    training: bool
 
-    def step(forward: Callable[..., Any]) -> Sequence[torch.Tensor]:
-        with torch.set_grad_enabled(training):
-            hidden = forward(inputs).last_hidden_state
-        gradients = torch.autograd.grad(hidden, parameters, gradient) if training else ()
+
+class Run:
+    """A workload's model and inputs."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        config, batch, length, self.training = workload
+        torch.compiler.reset()  # The cases share code, and would pass Dynamo's limit of recompiles.
+        with torch.device(device):
+            self.model = AutoModel.from_config(config, dtype=torch.bfloat16).train(self.training)
+            self.inputs = _inputs(config, batch, length)
+            self.gradient = torch.randn(batch, length, config.hidden_size, dtype=torch.bfloat16)
+        self.trained = dict(self.model.named_parameters()) if self.training else {}
+
+    def step(self, forward: Callable[..., Any]) -> Sequence[torch.Tensor]:
+        with torch.set_grad_enabled(self.training):
+            hidden = forward(self.inputs).last_hidden_state
+        weights = list(self.trained.values())
+        gradients = torch.autograd.grad(hidden, weights, self.gradient) if weights else ()
         return hidden.detach(), *gradients
 
-    torch.compiler.reset()  # The cases share code, and would pass Dynamo's limit of recompiles.
-    forwards = {
-        "TileScale": torch.compile(model, backend="tilescale", fullgraph=True),
-        "Inductor": torch.compile(model, fullgraph=True),
-        "eager": model,
-    }
-    labels = ["output", *(f"gradient of {name}" for name in names if training)]
-    expected = step(model)
-    for name in ("TileScale", "Inductor"):
-        for label, actual, reference in zip(labels, step(forwards[name]), expected, strict=True):
-            check(f"{name}'s {label}", actual, reference, TOLERANCE)
+    def compiled(self, backend: str) -> Callable[[], Sequence[torch.Tensor]]:
+        forward = torch.compile(self.model, backend=backend, fullgraph=True)
+        return functools.partial(self.step, forward)
 
-    contenders: timing.Contenders = {n: functools.partial(step, f) for n, f in forwards.items()}
+    def checked(self) -> timing.Contenders:
+        """Each backend's step, once it has agreed with eager's."""
+        labels = ["output", *(f"gradient of {name}" for name in self.trained)]
+        expected, steps = self.step(self.model), timing.Contenders()
+        for name, backend in BACKENDS.items():
+            steps[name] = step = self.compiled(backend)
+            for label, actual, reference in zip(labels, step(), expected, strict=True):
+                check(f"{name}'s {label}", actual, reference, TOLERANCE)
+        return steps
+
+
+def measure(case: str, workload: Workload, device: str = "cuda") -> Iterator[Result]:
+    run = Run(workload, device)
+    contenders = run.checked() | {"eager": functools.partial(run.step, run.model)}
     times = timing.compare(contenders, ROUNDS)
-    ours = contenders["TileScale"]
-    note = f"attention: {count_attention(ours).forward} of {config.num_hidden_layers} taken"
+    ours, layers = contenders["TileScale"], workload.config.num_hidden_layers
+    note = f"attention: {count_attention(ours).forward} of {layers} taken"
     yield Result(case, "µs", times.pop("TileScale"), times, *count_products(ours), note=note)
 
 
@@ -80,9 +97,9 @@ def _inputs(config: Any, batch: int, length: int) -> torch.Tensor:
     return torch.randint(config.vocab_size, (batch, length))
 
 
-CASES: Cases = {
-    f"{name} {batch}x{length}, {'training' if training else 'forward'}": functools.partial(
-        measure, config=config, batch=batch, length=length, training=training
+WORKLOADS = {
+    f"{name} {batch}x{length}, {'training' if training else 'forward'}": Workload(
+        config, batch, length, training
     )
     for name, config, batch, length, training in (
         ("Llama 8B", LLAMA_8B, 2, 4096, False),
@@ -94,3 +111,4 @@ CASES: Cases = {
         ("GPT-2", GPT2, 16, 1024, True),
     )
 }
+CASES: Cases = {name: functools.partial(measure, workload=w) for name, w in WORKLOADS.items()}

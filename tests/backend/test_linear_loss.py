@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
 
 import torch_tilescale as ts
+from benchmarks.checks import count_calls, count_products
 
 CLASSES, FEATURES = 200, 72
 
@@ -56,9 +56,8 @@ def step(fn, *args):
 
 
 def calls(fn, *args):
-    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as trace:
-        fn(*args)
-    return {event.name for event in trace.events()}
+    """How often it runs the whole, and the loss alone."""
+    return count_calls(lambda: fn(*args), ["_linear_loss_parts", "_cross_entropy"])
 
 
 @pytest.mark.parametrize(
@@ -69,9 +68,8 @@ def test_forms(form, device, operands, rewritten, assert_near):
         pytest.skip("this torch has no linear_cross_entropy")
     args, compiled = operands(device), rewritten(form, device)
     assert_near(step(compiled, *args), step(form, *args))
-    ran = calls(compiled, *args)
-    assert "tilescale::_linear_loss_parts" in ran
-    assert ran.isdisjoint(["aten::mm", "aten::addmm", "tilescale::_gemm_out"])
+    assert calls(compiled, *args) == [1, 0]
+    assert count_products(lambda: compiled(*args)) == (0, 0)
 
 
 def test_through_inductor_under_autocast_with_changing_lengths(device, operands, assert_near):
@@ -84,7 +82,7 @@ def test_through_inductor_under_autocast_with_changing_lengths(device, operands,
         args = operands(device, length, torch.float32)
         with torch.compiler.set_stance("default" if length == 12 else "fail_on_recompile"):
             assert_near(step(compiled, *args), step(mixed, *args))
-    assert "tilescale::_linear_loss_parts" in calls(compiled, *args)
+    assert calls(compiled, *args) == [1, 0]
 
 
 def returned(x, w, bias, target):
@@ -114,8 +112,7 @@ def test_the_loss_alone_is_taken_where_the_logits_are_needed(
 ):
     args, compiled = operands(), rewritten(form, "cpu")
     assert_near(compiled(*args), form(*args))
-    ran = calls(compiled, *args)
-    assert "tilescale::_cross_entropy" in ran and "tilescale::_linear_loss_parts" not in ran
+    assert calls(compiled, *args) == [0, 1]
 
 
 def head(x, w, target, reduction="mean", keep=False):
