@@ -69,6 +69,10 @@ class Machine:
     load_energy: float = 0.0065
     l2_energy: float = 0.001
 
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.arch.removeprefix("sm_").removesuffix("a")), 10)
+
     def blocks_with(self, shared_bytes: int) -> int:
         """How many blocks of this size fit a multiprocessor. The driver adds a kilobyte to each."""
         return (self.shared_bytes + _DRIVER_BYTES) // (shared_bytes + _DRIVER_BYTES)
@@ -129,3 +133,11 @@ MACHINES = {
         replace(_L40S, name="sm_120", arch="sm_120", multiprocessors=170),
     )
 }
+
+
+def machine_with(capability: tuple[int, int]) -> Machine | None:
+    """The table for a GPU: Hopper's own, or else the latest portable one that it can run."""
+    if capability == H100.capability:
+        return H100
+    earlier = (m for m in MACHINES.values() if m.is_portable and m.capability <= capability)
+    return max(earlier, key=lambda machine: machine.capability, default=None)

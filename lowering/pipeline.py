@@ -50,7 +50,7 @@ def choose_schedule(program: Program) -> Program:
     if program.schedule is not None:
         return program
     sizes = {size.name: TYPICAL_SIZE for size in program.sizes}
-    _, best = Ranker(list_options(program), program.machine).rank(sizes)[0]
+    _, best = Ranker(list_options(program)).rank(sizes)[0]
     return replace(program, schedule=best.schedule)
 
 

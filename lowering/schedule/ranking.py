@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSGrid, WSSchedule
 from torch_tilescale.lowering.schedule.outline import Node, Outline
@@ -68,8 +67,9 @@ class _Pace:
 
 
 class Ranker:
-    def __init__(self, options: Options, machine: Machine) -> None:
-        self.options, self._outline, self._machine = options, options.outline, machine
+    def __init__(self, options: Options) -> None:
+        self.options, self._outline = options, options.outline
+        self._machine = options.outline.machine
         self._plans: dict[int, Plan] = {}
         self._paces: dict[tuple[int, ...], _Pace] = {}
         self._loops = [node for node in self._outline.root.walk() if node.is_loop][1:]

@@ -127,14 +127,3 @@ def test_the_emulator_reports_what_the_hardware_leaves_undefined(options, messag
 def test_mistakes(options, message):
     with refused(message):
         asking(**options)
-
-
-def test_blackwell_has_no_wgmma():
-    @T.prim_func
-    def kernel():
-        with T.Kernel(1):
-            a, acc = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
-            T.gemm(a, a, acc)  # here
-
-    with refused("wgmma, which sm_100a lacks"):
-        ts.compile(kernel, target="sm_100a")

@@ -309,20 +309,14 @@ def product_of_the_wrong_shapes(X, n):
     T.gemm(*tiles(a=(64, 32)))  # here
 
 
-@mistake("32 x 64 x 64; the tensor cores need M, N and K to be multiples of 64, 8 and 16")
+@mistake("24 x 64 x 64; the tensor cores need M, N and K to be multiples of 16, 8 and 16")
 def small_product(X, n):
-    T.gemm(*tiles(a=(32, 64), c=(32, 64)))  # here
+    T.gemm(*tiles(a=(24, 64), c=(24, 64)))  # here
 
 
 @mistake("two float16 or two bfloat16 operands")
 def product_of_floats(X, n):
     T.gemm(*tiles(dtype=T.float32))  # here
-
-
-@mistake("must start at a multiple of 8 rows and of 16 columns")
-def misplaced_operand(X, n):
-    a, b, c = tiles(a=(64, 128))
-    T.gemm(a[:, 8:72], b, c, clear_accum=True)  # here
 
 
 @mistake("cannot stand inside another")

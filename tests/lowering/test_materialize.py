@@ -50,9 +50,9 @@ def test_a_producer_fills_its_ring():
         """\
 for k in serial(0, k_end):
     call(name=ts::wait, args=(address_of(ab.empty[ts::ring_slot<3>(ab.filling[0])]), ts::ring_phase<3>(ab.filling[0]) ^ 1))
-    placed(slots={a: ts::ring_slot<3>(ab.filling[0])}, produces=(a, b), lag=0, barrier=address_of(ab.full[ts::ring_slot<3>(ab.filling[0])])):  # a
+    placed(slots={a: ts::ring_slot<3>(ab.filling[0])}, produces=(a, b), lag=0, asynchronous=True, barrier=address_of(ab.full[ts::ring_slot<3>(ab.filling[0])])):  # a
         copy(src=A[x * 64:+64, k * 32:+32], dst=a, prefer=tma, engine=tma)  # a
-    placed(slots={b: ts::ring_slot<3>(ab.filling[0])}, produces=(a, b), lag=0, barrier=address_of(ab.full[ts::ring_slot<3>(ab.filling[0])])):  # b
+    placed(slots={b: ts::ring_slot<3>(ab.filling[0])}, produces=(a, b), lag=0, asynchronous=True, barrier=address_of(ab.full[ts::ring_slot<3>(ab.filling[0])])):  # b
         copy(src=B[k * 32:+32, y * 64:+64], dst=b, engine=tma)  # b
     block(accesses=(handoff write a, handoff write b), lag=0):
         call(name=ts::arrive, args=(address_of(ab.full[ts::ring_slot<3>(ab.filling[0])])))

@@ -60,7 +60,7 @@ def test_an_empty_tensor_drops_stores_and_loads_zeros(device):
 def test_an_empty_grid_builds_and_launches_nothing(device):
     fresh, empty = Executable(SCALE), torch.empty(0, device=device)
     fresh(empty, empty, 1.0, 0)
-    assert fresh._cubin is None and fresh._emulated is None
+    assert not fresh._cubins and fresh._emulated is None
 
 
 def test_autograd_notices_a_written_tensor():

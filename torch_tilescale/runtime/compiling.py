@@ -10,21 +10,15 @@ from typing import Any
 from torch_tilescale.language.procedure import Procedure
 from torch_tilescale.lowering.errors import CompileError, ScheduleError
 from torch_tilescale.lowering.ir import walk
-from torch_tilescale.lowering.ir.nodes import Copy, Program, Stmt
-from torch_tilescale.lowering.machine import BLACKWELL, H100
+from torch_tilescale.lowering.ir.nodes import Copy, Gemm, Program, Stmt
 from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.targets import named_machine
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 from torch_tilescale.runtime.variants import Variants
-
-_ARCHES: dict[str | None, str] = {
-    **dict.fromkeys((None, "auto", "cuda", "sm_90", H100.arch), H100.arch),
-    **dict.fromkeys(("sm_100", BLACKWELL), BLACKWELL),
-}
-
 
 _EXECUTION_BACKENDS = (None, "auto", "nvrtc", "cython", "ctypes", "dlpack", "tvm_ffi", "torch")
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
@@ -38,6 +32,7 @@ _IDLE_FLAG = re.compile(
 class PassConfigKey(enum.StrEnum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
     TS_ENABLE_DEPENDENT_LAUNCH = "ts.enable_dependent_launch"
@@ -93,10 +88,10 @@ def compile(
     enabled = _enabled(pass_configs or {}, compile_flags or ())
     specialize = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in enabled
     for launch in procedure.launches:
-        _check_written_schedule(launch, target, specialize, bool(autotune))
+        _check_written_schedule(launch, specialize, bool(autotune))
     candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
     launches = [
-        Variants(_configured(launch, target, enabled), specialize, candidates)
+        Variants(_configured(launch, enabled), named_machine(target), specialize, candidates)
         for launch in procedure.launches
     ]
     if verbose:
@@ -110,12 +105,9 @@ def lower(func: Program, target: str | None = "auto", **options: Any) -> Lowered
     return Lowered(compile(func, target=target, **options).get_kernel_source())
 
 
-def _configured(program: Program, target: str | None, enabled: set[PassConfigKey]) -> Program:
-    if target not in [*_ARCHES]:
-        raise CompileError(
-            f"The target is {target!r}, and TileScale builds only for {H100.arch} and {BLACKWELL}."
-        )
-    program = replace(program, arch=_ARCHES[target])
+def _configured(program: Program, enabled: set[PassConfigKey]) -> Program:
+    if PassConfigKey.TL_DISABLE_WGMMA in enabled:
+        program = replace(program, body=walk.transform(program.body, _without_wgmma))
     if PassConfigKey.TL_DISABLE_TMA_LOWER in enabled:
         program = replace(program, body=walk.transform(program.body, _without_tma))
     if PassConfigKey.TL_ENABLE_FAST_MATH in enabled:
@@ -142,13 +134,10 @@ def _enabled(pass_configs: Mapping[str, object], flags: str | Sequence[str]) -> 
     return enabled
 
 
-def _check_written_schedule(
-    program: Program, target: str | None, specialize: bool, autotune: bool
-) -> None:
+def _check_written_schedule(program: Program, specialize: bool, autotune: bool) -> None:
     if program.schedule is None:
         return
     for conflicts, problem in (
-        (target not in [*_ARCHES], f"the target {target!r} cannot honour: it needs sm_90a"),
         (
             not specialize and len(program.schedule.roles) > 1,
             "has roles, and specialization is off",
@@ -158,6 +147,12 @@ def _check_written_schedule(
         if conflicts:
             where = program.schedule_where or program.where
             raise ScheduleError(f"This kernel has a written schedule, which {problem}.", where)
+
+
+def _without_wgmma(stmt: Stmt) -> list[Stmt]:
+    if isinstance(stmt, Gemm) and stmt.engine == "wgmma":
+        return [replace(stmt, engine="mma")]
+    return [stmt]
 
 
 def _without_tma(stmt: Stmt) -> list[Stmt]:

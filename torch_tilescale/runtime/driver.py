@@ -11,7 +11,13 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from torch_tilescale.lowering.dtypes import BYTES
-from torch_tilescale.lowering.machine import BLACKWELL, H100, PORTABLE_CLUSTER
+from torch_tilescale.lowering.machine import (
+    BLACKWELL,
+    H100,
+    MACHINES,
+    PORTABLE_CLUSTER,
+    machine_with,
+)
 from torch_tilescale.runtime.binding import SCRATCH_BYTES
 from torch_tilescale.runtime.errors import DeviceError
 from torch_tilescale.runtime.nvrtc import cached_cubin
@@ -58,6 +64,7 @@ class Gpu:
     context: Any  # The primary one, which torch uses too.
     multiprocessors: int
     arch: str
+    shared_bytes: int
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -94,7 +101,8 @@ class Function:
 
 @functools.cache
 def open_gpu(index: int, arch: str) -> Gpu:
-    """The GPU that torch calls `cuda:index`. Raises DeviceError unless it runs `arch`."""
+    """The GPU that torch calls `cuda:index`. Raises DeviceError unless it runs `arch`.
+    Portable code is built for the GPU's own architecture, which is then the result's."""
     call(cuda.cuInit, 0)
     device = call(cuda.cuDeviceGet, index)
 
@@ -103,18 +111,26 @@ def open_gpu(index: int, arch: str) -> Gpu:
         return int(call(cuda.cuDeviceGetAttribute, which, device))
 
     major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-    if f"sm_{major}{minor}a" != arch:
-        raise DeviceError(
-            f"cuda:{index} is an sm_{major}{minor} GPU; kernels for {arch} need {_GPUS[arch]}."
-        )
+    own, machine = f"sm_{major}{minor}", MACHINES[arch]
+    if not (machine.capability <= (major, minor) if machine.is_portable else arch == f"{own}a"):
+        needed = _GPUS.get(arch, "that or a later one")
+        raise DeviceError(f"cuda:{index} is an {own} GPU; kernels for {arch} need {needed}.")
+    table = machine_with((major, minor))
+    assert table, "it is no older than the target"
     context = call(cuda.cuDevicePrimaryCtxRetain, device)
-    return Gpu(index, context, attribute("MULTIPROCESSOR_COUNT"), arch)
+    built = own if machine.is_portable else arch
+    return Gpu(index, context, attribute("MULTIPROCESSOR_COUNT"), built, table.shared_bytes)
 
 
 @functools.cache  # Never unloaded: a CUDA graph may replay the kernel at any later time.
 def load_function(
     gpu: Gpu, cubin: bytes, name: str, threads: int, cluster: int, shared_bytes: int
 ) -> Function:
+    if shared_bytes > gpu.shared_bytes:
+        raise DeviceError(
+            f"{name} needs {shared_bytes:,} bytes of shared memory, and a block on "
+            f"cuda:{gpu.index} has {gpu.shared_bytes:,}. Compile it for {gpu.arch}."
+        )
     with gpu.loading():
         handle = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), name.encode())
         shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

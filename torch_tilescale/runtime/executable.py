@@ -34,15 +34,17 @@ class Executable:
             for index, param in enumerate(spec.params)
             if isinstance(param, TensorParam) and param.written
         ]
-        self._cubin: Cubin | None = None
+        self._cubins: dict[str, Cubin] = {}
         self._emulated: EmulatedKernel | None = None
         self._plans: dict[tuple[object, ...], Launch] = {}
 
-    def build(self) -> Cubin:
-        """The cubin, from the disk cache or from NVRTC. Needs no GPU."""
-        if self._cubin is None:
-            self._cubin = cached_cubin(source_for_gpu(self.spec), self.spec.arch)
-        return self._cubin
+    def build(self, arch: str | None = None) -> Cubin:
+        """The cubin, from the disk cache or from NVRTC. Needs no GPU. A portable kernel can be
+        built for a later `arch` than its own."""
+        arch = arch or self.spec.arch
+        if arch not in self._cubins:
+            self._cubins[arch] = cached_cubin(source_for_gpu(self.spec), arch)
+        return self._cubins[arch]
 
     def __call__(self, *values: object) -> None:
         """Check `values`, which follow `spec.params`, and launch on torch's current stream."""
@@ -120,8 +122,9 @@ class Executable:
         from torch_tilescale.runtime.gpu_launch import GpuLaunch
 
         spec, gpu = self.spec, driver.open_gpu(index, self.spec.arch)
+        cubin = self.build(gpu.arch).binary
         function = driver.load_function(
-            gpu, self.build().binary, spec.name, spec.threads, spec.cluster, spec.shared_bytes
+            gpu, cubin, spec.name, spec.threads, spec.cluster, spec.shared_bytes
         )
         blocks = self._launched_blocks(binding, function.resident_blocks)
         current_stream = _torch_private.raw_stream_getter()

@@ -16,7 +16,7 @@ import numpy as np
 from torch_tilescale.lowering import records
 from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.launch import KernelSpec
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.machine import H100, Machine
 from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.schedule.ranking import Candidate, Estimate, Options, Ranker
@@ -68,8 +68,10 @@ class Family:
         programs: Mapping[str, Callable[[], "Program"]],
         specialize: bool = True,
         origin: str = "",
+        machine: Machine = H100,
     ) -> None:
-        self.key, self.name = tuple(key), key[0]
+        self.key, self.name = (*key, *[machine.arch] * (machine is not H100)), key[0]
+        self.machine = machine
         self._programs, self._specialize = programs, specialize
         self._origin = origin
         self._analysed: dict[str, Program] = {}
@@ -80,7 +82,7 @@ class Family:
 
     def unspecialized(self) -> "Family":
         """The same programs, with only the schedules that give every warp the same work."""
-        return Family([*self.key, "one role"], self._programs, False, self._origin)
+        return Family([*self.key, "one role"], self._programs, False, self._origin, self.machine)
 
     @property
     def members(self) -> list[Member]:
@@ -102,7 +104,7 @@ class Family:
         with self._lock:
             if name not in self._rankers:
                 options = self._stored("options", [name], build)
-                self._rankers[name] = Ranker(options, H100)
+                self._rankers[name] = Ranker(options)
             return self._rankers[name]
 
     def estimate(self, member: Member, sizes: Mapping[str, int]) -> Estimate:
@@ -182,7 +184,8 @@ class Family:
         with self._lock:
             if name not in self._analysed:
                 dump = Dump([*self.key, name])
-                self._analysed[name] = dump.run(self._programs[name](), pipeline.ANALYSES)
+                program = replace(self._programs[name](), arch=self.machine.arch)
+                self._analysed[name] = dump.run(program, pipeline.ANALYSES)
             return self._analysed[name]
 
     def _stored(self, kind: str, key: Sequence[str], build: Callable[[], _Value]) -> _Value:

@@ -12,11 +12,11 @@ from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.ir.show import show
 from torch_tilescale.lowering.ir.walk import walk
 from torch_tilescale.lowering.launch import KernelSpec, TensorParam
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.schedule.choice import Choice
 from torch_tilescale.lowering.schedule.ranking import Candidate, Options, Ranker
-from torch_tilescale.runtime import tuning
+from torch_tilescale.runtime import targets, tuning
 from torch_tilescale.runtime.binding import bind
 from torch_tilescale.runtime.executable import Executable, layout_of, misaligned
 from torch_tilescale.runtime.family import Family
@@ -36,14 +36,18 @@ class _Variant:
 
 class Variants:
     """`values` are all the program's arguments, and `sizes` the run-time sizes that they give.
-    `current` is the kernel last chosen, or before any, the one for aligned tensors."""
+    `current` is the kernel last chosen, or before any, the one for aligned tensors. With no
+    `machine`, each call's device decides it."""
 
-    def __init__(self, program: Program, specialize: bool, candidates: int) -> None:
+    def __init__(
+        self, program: Program, machine: Machine | None, specialize: bool, candidates: int
+    ) -> None:
+        self._machine = machine
         self._program, self._specialize, self._candidates = program, specialize, candidates
         self._typical = {size.name: pipeline.TYPICAL_SIZE for size in program.sizes}
-        self._variants: dict[frozenset[str], _Variant] = {}
+        self._variants: dict[tuple[frozenset[str], str], _Variant] = {}
         self._tuned: dict[object, Executable] = {}
-        self.current = self._variant(frozenset()).executable
+        self.current = self._variant(frozenset(), machine or targets.likely_machine()).executable
         self._params = self.current.spec.params
 
     @property
@@ -53,7 +57,7 @@ class Variants:
     def choose(
         self, values: Sequence[object], sizes: Mapping[str, int], device: torch.device
     ) -> Executable:
-        variant = self._variant(self._unaligned(values))
+        variant = self._variant_for(values)
         self.current = (
             self._measured(variant, values, sizes, device) if self.measures else variant.executable
         )
@@ -61,34 +65,40 @@ class Variants:
 
     def save_trace(self, path: str | os.PathLike[str], values: Sequence[object]) -> None:
         """Run a profiling build of the current kernel."""
-        program = self._variant(self._unaligned(values)).family.analysed(_ONLY)
+        program = self._variant_for(values).family.analysed(_ONLY)
         save_trace(replace(program, schedule=self.current.spec.schedule), values, path)
 
     def describe(self, values: Sequence[object], sizes: Mapping[str, int]) -> KernelSpec:
         """The kernel that these arguments get, without measured choice, and how it compares."""
-        variant = self._variant(self._unaligned(values))
+        variant = self._variant_for(values)
         named = {param.name: value for param, value in zip(self._params, values, strict=True)}
         layouts = {name: layout_of(v) for name, v in named.items() if isinstance(v, torch.Tensor)}
         bind(variant.executable.spec, layouts, sizes)  # Refuses what a call would.
         if self._program.schedule is None:
             return variant.family.describe(variant.family.best(self._typical), sizes)
         written = Candidate("as written", self._program.schedule, resident=1, core=0)
-        ranker = Ranker(Options(outline_of(variant.family.analysed(_ONLY)), (written,), ()), H100)
+        ranker = Ranker(Options(outline_of(variant.family.analysed(_ONLY)), (written,), ()))
         choice = Choice(
             written.summary, ranker.estimate(written, sizes), ranker.bars(written, sizes)
         )
         return replace(variant.executable.spec, choice=choice)
 
-    def _variant(self, unaligned: frozenset[str]) -> _Variant:
-        if unaligned not in self._variants:
+    def _variant_for(self, values: Sequence[object]) -> _Variant:
+        devices = (value.device for value in values if isinstance(value, torch.Tensor))
+        machine = self._machine or targets.machine_of(next(devices, torch.device("cpu")))
+        return self._variant(self._unaligned(values), machine)
+
+    def _variant(self, unaligned: frozenset[str], machine: Machine) -> _Variant:
+        if (unaligned, machine.arch) not in self._variants:
             program = replace(self._program, unaligned=unaligned)
             text = hashlib.sha256(show(program).encode()).hexdigest()
             key = [program.name, text, *sorted(unaligned), f"specialize={self._specialize}"]
             origin = repr([program.where, *(stmt.where for stmt in walk(program.body))])
-            family = Family(key, {_ONLY: lambda: program}, self._specialize, origin)
+            family = Family(key, {_ONLY: lambda: program}, self._specialize, origin, machine)
             schedule = program.schedule or family.best(self._typical).candidate.schedule
-            self._variants[unaligned] = _Variant(family, family.executable(_ONLY, schedule))
-        return self._variants[unaligned]
+            executable = family.executable(_ONLY, schedule)
+            self._variants[unaligned, machine.arch] = _Variant(family, executable)
+        return self._variants[unaligned, machine.arch]
 
     def _unaligned(self, values: Sequence[object]) -> frozenset[str]:
         promised = {p.name for p in self._params if isinstance(p, TensorParam) and p.aligned}

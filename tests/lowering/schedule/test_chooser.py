@@ -9,7 +9,6 @@ import torch_tilescale
 import torch_tilescale.language as T
 from examples import chained, dequantize, matmul, shared_operand
 from torch_tilescale.lowering import pipeline
-from torch_tilescale.lowering.machine import H100
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.schedule.ranking import Ranker
 from torch_tilescale.lowering.schedule.verify import verify
@@ -30,7 +29,7 @@ def options_of(program):
 
 @functools.cache
 def ranked(example):
-    ranker = Ranker(options_of(example.program(*LARGE[example])), H100)
+    ranker = Ranker(options_of(example.program(*LARGE[example])))
     return [candidate for _, candidate in ranker.rank({})]
 
 

@@ -58,7 +58,6 @@ OF_A_GEMM = [
     ("Two roles are named 'feed'", "T.WSRole(", plain(roles=[MATH, FEED, role("feed", 5, 6)])),
     ("these differ: 'feed' 0, 'spare' 40", "T.WSRole(", replace(with_spare(), roles=[MATH, FEED, replace(SPARE, max_nreg=40)])),
     ("'spare' has nothing to do in the root", "T.WSRole(", plain(roles=[MATH, FEED, SPARE])),
-    ("'mma' needs whole warpgroups", MMA, plain(roles=[role("math", 0, 2), FEED])),
     ("holds acc, which is not a shared buffer", "alloc_fragment", with_pipelines(AB, ("p", ["acc"], 1))),
     ("holds other, which is not a shared buffer", "T.WSPipeline(", with_pipelines(AB, ("p", ["other"], 1))),
     ("a is in pipeline 'ab', and again in 'a'", "T.WSPipeline(", with_pipelines(AB, A)),

@@ -43,7 +43,7 @@ def test_a_ring_too_shallow_for_the_latency_is_slower(options):
 
 
 def test_a_unit_does_one_thing_at_a_time(options):
-    bars = Ranker(options, H100).bars(find(options, "2 teams"), {})
+    bars = Ranker(options).bars(find(options, "2 teams"), {})
     assert {bar.lane for bar in bars} >= {"producer", "consumer 0", "consumer 1", "tensor cores"}
     for lane in {bar.lane for bar in bars}:
         mine = sorted((bar.start, bar.end) for bar in bars if bar.lane == lane)
@@ -53,5 +53,5 @@ def test_a_unit_does_one_thing_at_a_time(options):
 def test_extrapolation_agrees_with_a_whole_simulation(options):
     candidate = find(options, "and 2 warpgroups")
     whole = simulate(resolve(options.outline, candidate.schedule), {"loop_k": 40}, 1, H100).ends[0]
-    pace = Ranker(options, H100)._pace(candidate, {"loop_k": 40})
+    pace = Ranker(options)._pace(candidate, {"loop_k": 40})
     assert pace.first == pytest.approx(whole, rel=0.03)
