@@ -1,7 +1,8 @@
 """Infers which thread holds each element of a fragment, and which runs each parallel iteration.
 
 Gemms and annotations fix layouts. Copies, reductions and parallel loops pass them on to whatever
-they touch. What nothing fixes is spread for wide, coalesced accesses.
+they touch. What nothing fixes is spread for wide, coalesced accesses. A use that the result does
+not serve is a `Conflict`, which conversions.py has removed by the time that a schedule is chosen.
 """
 
 import math
@@ -18,6 +19,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     Copy,
     Gemm,
+    If,
     Parallel,
     Program,
     Reduce,
@@ -29,12 +31,32 @@ from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.ir.show import show_expr
 from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
+from torch_tilescale.lowering.layout.tables import (
+    Table,
+    fragment_at_users,
+    is_one_to_one,
+    loop_at_holders,
+    serves,
+)
 from torch_tilescale.lowering.layout.written import among
 from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.anchors import product_layouts, widened
+from torch_tilescale.lowering.passes.rewriting import statements_outside_parallel
 
 # Up to this length, a row is quicker in one warp than it is with a barrier between several.
 _SHORT_ROW = 128
+
+
+class Conflict(LayoutError):
+    """The layout that a fragment has from elsewhere does not serve this `use` of it."""
+
+    def __init__(self, fragment: Buffer, use: Stmt, *where: Location | None) -> None:
+        super().__init__(
+            f"Two statements need {fragment.name} spread over the threads in different ways.",
+            *where,
+            details="Copy it to a shared tile, which every thread can index.",
+        )
+        self.fragment, self.use = fragment, use
 
 
 def infer_layouts(program: Program) -> Program:
@@ -63,7 +85,7 @@ def layouts_for(
             raise error from None
 
 
-def fragment_accesses(
+def _fragment_accesses(
     program: Program, loop: Parallel
 ) -> Iterator[tuple[Buffer, Sequence[Expr], Stmt, bool]]:
     """Each fragment element that the loop uses: buffer, indices, statement, if it is written."""
@@ -94,18 +116,20 @@ class _Inference:
         self._results_follow_sources = results_follow_sources
         self._statements = list(walk.walk(body))
         self._loops = [s for s in self._statements if isinstance(s, Parallel)]
+        self._accesses = {loop: list(_fragment_accesses(program, loop)) for loop in self._loops}
         self._reduces = any(isinstance(stmt, (Reduce, Scan)) for stmt in self._statements)
         self._scans = any(isinstance(stmt, Scan) for stmt in self._statements)
         self._layouts: dict[str, FragmentLayout] = {}
         self._origins: dict[str, Location | None] = {}
 
     def solve(self) -> dict[str, FragmentLayout]:
+        touched = sorted(walk.touches(tuple(self._statements)))
+        keys = [*touched, *(loop.key for loop in self._loops)]
+        for key in filter(self._program.written_layouts.__contains__, keys):
+            self._obey(key)
         gemms = [stmt for stmt in self._statements if isinstance(stmt, Gemm)]
         for gemm in sorted(gemms, key=lambda gemm: gemm.split is None):  # Policies go first.
             self._anchor(gemm)
-        touched = sorted(walk.touches(tuple(self._statements)))
-        for name in filter(self._program.written_layouts.__contains__, touched):
-            self._obey(name)
         self._give_scalars_to_all(touched)
         fragments = (
             b for name in touched if (b := self._program.buffers[name]).space == "fragment"
@@ -113,27 +137,48 @@ class _Inference:
         free = [(buffer.name, buffer.extents, buffer.where) for buffer in fragments]
         free += [(loop.key, loop.extents, loop.where) for loop in self._loops]
         # The largest go first: a row's layout follows from its matrix's, but not the reverse.
-        for key, shape, where in sorted(free, key=lambda item: -math.prod(item[1])):
+        free.sort(key=lambda item: -math.prod(item[1]))
+        for key, shape, where in free:
             self._propagate()
-            if key not in self._layouts and (wider := self._from_its_columns(key)):
-                self._fix(key, wider, where)
+            peers = (item for item in free if math.prod(item[1]) == math.prod(shape))
+            for peer, _, place in peers if key not in self._layouts else ():
+                if layout := next(filter(None, self._from_indices(peer)), None):
+                    self._fix(peer, layout, place)
+                    self._propagate()
             if key not in self._layouts:
-                vector, lanes = self._vector(key), self._lanes(shape)
-                self._fix(key, coalesced(shape, self._threads, vector, lanes, self._scans), where)
+                self._fix(key, self._spread(key, shape), where)
         self._propagate()
         for loop in self._loops:
             self._check(loop)
             self._check_repeats(loop)
         return self._layouts
 
-    def _from_its_columns(self, key: str) -> FragmentLayout | None:
-        """A fragment that meets a product in some of its columns is a wider accumulator."""
-        for loop in self._loops:
+    def _from_indices(self, key: str) -> Iterator[FragmentLayout | None]:
+        """Layouts that would suit indices such as `64 + j` or `j // 2`."""
+        for loop in () if key in self._layouts else self._loops:
             layout = self._layouts.get(loop.key)
-            for buffer, *_ in fragment_accesses(self._program, loop):
-                if layout and buffer.name == key and (wider := widened(layout, buffer.extents)):
-                    return wider
-        return None
+            for buffer, indices, _, _ in self._accesses[loop]:
+                if key not in (loop.key, buffer.name) or _loop_dims(loop, buffer, indices):
+                    continue
+                if layout:
+                    table = Table(layout)
+                    wanted = _wanted(loop, indices, table.points)
+                    yield fragment_at_users(table, wanted, buffer.extents) if wanted else None
+                    yield widened(layout, buffer.extents)
+                elif held := self._layouts.get(buffer.name):
+                    wanted = _wanted(loop, indices, _iterations(loop))
+                    yield loop_at_holders(held, wanted, loop.extents) if wanted else None
+
+    def _spread(self, key: str, shape: Sequence[int]) -> FragmentLayout:
+        """A loop's `run` also counts for a fragment that it walks from end to end."""
+        runs = (
+            loop.run
+            for loop in self._loops
+            if loop.run and loop.extents == shape
+            if key in (loop.key, *(buffer.name for buffer, *_ in self._accesses[loop]))
+        )
+        vector = next(runs, None) or self._vector(key)
+        return coalesced(shape, self._threads, vector, self._lanes(shape), self._scans)
 
     def _obey(self, name: str) -> None:
         layout, where = self._program.written_layouts[name]
@@ -147,11 +192,9 @@ class _Inference:
 
     def _give_scalars_to_all(self, touched: Sequence[str]) -> None:
         """A fragment that is read outside any parallel loop has one element, in every thread."""
-        for stmt in walk.walk(_outside_loops(self._program)):
+        for stmt in statements_outside_parallel(self._program.body):
             for name in sorted(walk.loaded(walk.expressions(stmt)).intersection(touched)):
                 if (buffer := self._program.buffers[name]).space == "fragment":
-                    if buffer.whole().size > 1:
-                        raise LayoutError(f"{name} is spread over the threads.", stmt.where)
                     self._fix(name, coalesced(buffer.extents, self._threads, 1), stmt.where)
 
     def _vector(self, key: str) -> int:
@@ -184,7 +227,7 @@ class _Inference:
                 f"Two statements need {key} spread over the threads in different ways.",
                 self._origins[key],
                 where,
-                details="Copy it through a shared tile into a second fragment.",
+                details="Copy it into a second fragment, and use that in one of them.",
             )
         self._origins.setdefault(key, where)
 
@@ -192,9 +235,15 @@ class _Inference:
         a, c = gemm.a.buffer, gemm.c.buffer
         known = self._layouts.get(c.name)
         result, left = product_layouts(self._program, gemm, self._threads, known)
-        self._fix(c.name, result.reshaped(c.extents), gemm.where)
+        self._demand(c, result, gemm)
         if a.space == "fragment":
-            self._fix(a.name, left.reshaped(a.extents), gemm.where)
+            self._demand(a, left, gemm)
+
+    def _demand(self, fragment: Buffer, layout: FragmentLayout, use: Stmt) -> None:
+        layout = layout.reshaped(fragment.extents)
+        if self._layouts.get(fragment.name, layout).merged() != layout.merged():
+            raise Conflict(fragment, use, self._origins[fragment.name], use.where)
+        self._fix(fragment.name, layout, use.where)
 
     def _propagate(self) -> None:
         known = -1
@@ -209,9 +258,9 @@ class _Inference:
                     isinstance(stmt, Copy)
                     and stmt.src.buffer.space == stmt.dst.buffer.space == "fragment"
                 ):
-                    for one, other in ((stmt.src, stmt.dst), (stmt.dst, stmt.src)):
+                    for one, other in ((stmt.dst, stmt.src), (stmt.src, stmt.dst)):
                         if layout := self._layouts.get(one.buffer.name):
-                            self._fix(other.buffer.name, layout.reshaped(other.extents), stmt.where)
+                            self._demand(other.buffer, layout, stmt)
 
     def _through_reduction(self, reduce: Reduce) -> None:
         """A result that has another layout already is brought to it through shared memory."""
@@ -223,7 +272,7 @@ class _Inference:
     def _through_loop(self, loop: Parallel) -> None:
         plain = [
             (buffer, dims)
-            for buffer, indices, _, _ in fragment_accesses(self._program, loop)
+            for buffer, indices, _, _ in self._accesses[loop]
             if (dims := _loop_dims(loop, buffer, indices)) is not None
         ]
         for buffer, dims in plain:
@@ -237,90 +286,65 @@ class _Inference:
 
     def _check(self, loop: Parallel) -> None:
         """Try every thread: it must hold what it uses, and write each copy of a result."""
-        layout = self._layouts[loop.key]
-        threads = np.array(layout.holders)[:, None]
-        points, runs = _table(layout, threads)
-        checked = set()
-        for buffer, indices, stmt, writes in fragment_accesses(self._program, loop):
-            element = show_expr(buffer.load(*indices))
-            held = self._layouts[buffer.name]
-            dims = _loop_dims(loop, buffer, indices)
+        layout, checked = self._layouts[loop.key], set()
+        for buffer, indices, stmt, writes in self._accesses[loop]:
+            held, dims = self._layouts[buffer.name], _loop_dims(loop, buffer, indices)
             whole = math.prod(buffer.extents) == math.prod(loop.extents)
-            if (element, writes) in checked or (
-                dims and held == layout.project(dims) and (whole or not writes)
-            ):
+            if dims and held == layout.project(dims) and (whole or not writes):
                 continue
-            checked.add((element, writes))
-            wanted = [
-                scalar.tabulate(index, dict(zip(loop.axes, points, strict=True)))
-                for index in indices
-            ]
-            problem: str | None
-            if any(index is None for index in wanted):
-                problem = "its indices must be plain arithmetic on the loop's own"
-            else:
-                wanted = [np.broadcast_to(index, runs.shape) for index in wanted]
-                problem = _mismatch(held, threads, wanted, points, runs, writes)
-            if problem:
-                raise LayoutError(
-                    f"This loop cannot use {element}: {problem}.",
-                    self._origins[buffer.name],
-                    stmt.where,
-                    details=f"Copy {buffer.name} to a shared tile, which every thread can index.",
-                )
+            if (use := (show_expr(buffer.load(*indices)), writes)) in checked:
+                continue
+            checked.add(use)
+            table = Table(layout)
+            wanted = _wanted(loop, indices, table.points)
+            if writes:
+                _refuse_shared_updates(loop, stmt, indices)
+            one_writer = not writes or _has_one_writer(loop, indices)
+            if not (wanted and one_writer and serves(held, table, wanted, writes)):
+                raise Conflict(buffer, loop, self._origins[buffer.name], stmt.where)
 
     def _check_repeats(self, loop: Parallel) -> None:
-        """To keep a fragment's copies alike, several threads run each iteration, not in step."""
-        program, written = self._program, walk.writes(loop.body)
-        repeated = self._layouts[loop.key].copies > 1
-        if not repeated or all(program.buffers[name].space != "fragment" for name in written):
+        """To keep a fragment's copies alike, several threads run each iteration, not in step.
+        Such a loop cannot also update memory."""
+        fragments = [buffer for buffer, _, _, writes in self._accesses[loop] if writes]
+        if self._layouts[loop.key].copies == 1 or not fragments:
             return
+        program = self._program
         loaded = walk.loaded(x for stmt in walk.walk(loop.body) for x in walk.expressions(stmt))
-        outside = _outside_loops(program)
-        for name in sorted(written & loaded):
+        outside = {n for s in statements_outside_parallel(program.body) for n in walk.own_reads(s)}
+        for name in sorted(walk.writes(loop.body) & loaded):
             space = program.buffers[name].space
-            if space in ("global", "shared") or (space == "local" and name in walk.reads(outside)):
-                raise LayoutError(
-                    "Several threads run each iteration of this loop, since it writes a fragment "
-                    f"that they all hold, so it cannot also update {name}.",
-                    loop.where,
-                    details=f"Update {name} in a T.Parallel loop of its own.",
-                )
+            if space in ("global", "shared") or (space == "local" and name in outside):
+                raise Conflict(fragments[0], loop, self._origins[fragments[0].name], loop.where)
 
 
-def _outside_loops(program: Program) -> Body:
-    return walk.transform(program.body, lambda s: [] if isinstance(s, Parallel) else [s])
+def _has_one_writer(loop: Parallel, indices: Sequence[Expr]) -> bool:
+    wanted = _wanted(loop, indices, _iterations(loop))
+    return wanted is not None and is_one_to_one(wanted, loop.extents)
 
 
-def _table(layout: FragmentLayout, threads: Any) -> tuple[list[Any], Any]:
-    """The indices in each register of each thread, and where those lie inside the shape."""
-    shape = (len(threads), layout.registers)
-    points = [np.broadcast_to(i, shape) for i in layout.element(threads, np.arange(shape[1]))]
-    return points, np.all([p < size for p, size in zip(points, layout.shape, strict=True)], axis=0)
+def _wanted(loop: Parallel, indices: Sequence[Expr], points: Sequence[Any]) -> list[Any] | None:
+    """The indices at these iterations, if they are plain arithmetic on the loop's own."""
+    values = dict(zip(loop.axes, points, strict=True))
+    wanted = [scalar.tabulate(index, values) for index in indices]
+    return None if any(index is None for index in wanted) else wanted
 
 
-def _mismatch(
-    held: FragmentLayout,
-    threads: Any,
-    wanted: list[Any],
-    iterations: list[Any],
-    runs: Any,
-    writes: bool,
-) -> str | None:
-    """`wanted` and `iterations` hold indices, by thread and round, that count where `runs`."""
-    registers = np.broadcast_to(held.register([index[0] for index in wanted]), runs.shape)
-    found = [*held.element(threads, registers), np.isin(threads, held.holders)]
-    if any((np.not_equal(a, b) & runs).any() for a, b in zip(found, [*wanted, True], strict=True)):
-        return "the thread that runs an iteration does not hold that element"
-    if not writes:
-        return None
-    points, exists = _table(held, np.array(held.holders)[:, None])
-    counts = np.zeros(exists.shape, dtype=int)
-    np.add.at(counts, (np.broadcast_to(held.local(threads), runs.shape)[runs], registers[runs]), 1)
-    written = np.zeros(held.covered, dtype=bool)
-    written[tuple(index[runs] for index in wanted)] = True
-    if len(np.unique(np.stack(iterations, axis=-1)[runs], axis=0)) > written.sum():
-        return "several iterations write it"
-    if (counts != (written[tuple(points)] & exists)).any():
-        return "some threads' copies of it would go stale"
-    return None
+def _iterations(loop: Parallel) -> Sequence[Any]:
+    return np.indices(loop.extents, sparse=True)
+
+
+def _refuse_shared_updates(loop: Parallel, store: Stmt, indices: Sequence[Expr]) -> None:
+    """Through shared memory, such a loop would lose all but one of the updates."""
+    assert isinstance(store, Store)
+    wanted = _wanted(loop, indices, _iterations(loop))
+    tests = (stmt.condition for stmt in walk.walk(loop.body) if isinstance(stmt, If))
+    picks_one = any(isinstance(node, scalar.tirx.EQ) for t in tests for node in scalar.nodes(t))
+    updates = store.buffer.name in walk.own_reads(store) and not store.atomic
+    if updates and wanted and not picks_one and not is_one_to_one(wanted, loop.extents):
+        raise LayoutError(
+            f"This loop cannot update {show_expr(store.buffer.load(*indices))}: several iterations "
+            "write it.",
+            store.where,
+            details="Use T.reduce_sum or its like, or allocate it with T.alloc_reducer.",
+        )

@@ -1,13 +1,15 @@
 """What the passes that add tiles and loops to a traced program have in common."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
     Body,
     Buffer,
+    Copy,
     Group,
     Parallel,
     Program,
@@ -29,7 +31,9 @@ class Additions:
         self._axis_names = (name for n in itertools.count() if (name := f"at.{n}") not in taken)
 
     def tile(self, like: Buffer, extents: Sequence[int], space: Space, stmt: Stmt) -> Buffer:
-        name, shape = f"{like.name}.{space}{len(self.buffers)}", tuple(map(scalar.const, extents))
+        names = (f"{like.name}.{space}_{n}" for n in itertools.count())
+        name = next(name for name in names if name not in self.buffers)
+        shape = tuple(map(scalar.const, extents))
         self.buffers[name] = Buffer(name, like.dtype, shape, space, where=stmt.where)
         return self.buffers[name]
 
@@ -43,6 +47,29 @@ class Additions:
         store = Store(dst.buffer, tuple(dst.element(axes)), value, where=stmt.where)
         return Parallel(axes, shape, (store,), where=stmt.where)
 
+    def through_fragments(self, stmt: Stmt, regions: Sequence[Region]) -> Iterator[Stmt]:
+        """Runs the statement on new fragments, which stand in for these regions of it."""
+        parts = {
+            field: value for field, value in vars(stmt).items() if any(value is r for r in regions)
+        }
+        wholes: dict[str, Any] = {
+            field: self.tile(part.buffer, part.extents, "fragment", stmt).whole()
+            for field, part in parts.items()
+        }
+        changed = replace(stmt, **wholes)
+        reads, writes = walk.own_reads(changed), walk.own_writes(changed)
+        for field, whole in wholes.items():
+            if whole.buffer.name in reads:
+                yield self.element_copy(parts[field], whole, stmt)
+        yield changed
+        for field, whole in wholes.items():
+            if whole.buffer.name in writes:
+                yield self.element_copy(whole, parts[field], stmt)
+
+
+def moved(src: Buffer, dst: Buffer, stmt: Stmt) -> Copy:
+    return Copy(src.whole(), dst.whole(), engine="sync", where=stmt.where)
+
 
 def is_lone_value(buffer: Buffer) -> bool:
     """Every thread can hold a fragment of one element, and so can use it anywhere."""
@@ -54,6 +81,13 @@ def as_one(stmt: Stmt, steps: Sequence[Stmt]) -> list[Stmt]:
     if stmt.id is None:
         return list(steps)
     return [Group(tuple(replace(step, id=None) for step in steps), id=stmt.id, where=stmt.where)]
+
+
+def statements_outside_parallel(body: Body) -> Iterator[Stmt]:
+    for stmt in body:
+        if not isinstance(stmt, Parallel):
+            yield stmt
+            yield from statements_outside_parallel(walk.children(stmt))
 
 
 def outside_parallel(body: Body, change: Callable[[Stmt], Iterable[Stmt]]) -> Body:

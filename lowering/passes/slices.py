@@ -1,8 +1,7 @@
 """Rewrites each use of a part of a fragment, so that tile operations get whole ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
@@ -34,9 +33,9 @@ class _Slicer:
     def statement(self, stmt: Stmt) -> Sequence[Stmt]:
         if isinstance(stmt, Store) and is_lone_value(stmt.buffer):
             return [Fill(stmt.buffer.whole(), stmt.value, where=stmt.where, id=stmt.id)]
-        if not any(map(_is_part, walk.regions(stmt))):
+        if not (parts := list(filter(_is_part, walk.regions(stmt)))):
             return [stmt]
-        return as_one(stmt, self._by_holders(stmt) or list(self._through_whole_ones(stmt)))
+        return as_one(stmt, self._by_holders(stmt) or list(self.new.through_fragments(stmt, parts)))
 
     def _by_holders(self, stmt: Stmt) -> list[Stmt]:
         """Each thread deals with the elements that it holds, wherever the slice starts."""
@@ -68,19 +67,3 @@ class _Slicer:
         position = [i - start for i, start, n in spans if n != 1]
         inner = replace(store(axes, position), where=stmt.where)
         return replace(loop, body=when(scalar.all_of(map(bounds.simplify, tests)), [inner]))
-
-    def _through_whole_ones(self, stmt: Stmt) -> Iterator[Stmt]:
-        parts = {k: v for k, v in vars(stmt).items() if isinstance(v, Region) and _is_part(v)}
-        wholes: dict[str, Any] = {
-            field: self.new.tile(part.buffer, part.extents, "fragment", stmt).whole()
-            for field, part in parts.items()
-        }
-        changed = replace(stmt, **wholes)
-        reads, writes = walk.own_reads(changed), walk.own_writes(changed)
-        for field, whole in wholes.items():
-            if whole.buffer.name in reads:
-                yield self.new.element_copy(parts[field], whole, stmt)
-        yield changed
-        for field, whole in wholes.items():
-            if whole.buffer.name in writes:
-                yield self.new.element_copy(whole, parts[field], stmt)

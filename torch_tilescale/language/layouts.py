@@ -3,15 +3,20 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS, Tile
+from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS, Shape, Tile
 from torch_tilescale.language.builder import current, here, mistake
+from torch_tilescale.language.values import Value, to_index
+from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, For, Let, Parallel, Stmt
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.written import Unfit, fit
 from torch_tilescale.lowering.machine import H100, WARP
+from torch_tilescale.lowering.passes.storage import Order, Stored, order_of
 from torch_tilescale.lowering.schedule.model import MAX_WARPS
 
 _MAX_THREADS = MAX_WARPS * WARP
@@ -67,7 +72,6 @@ class Fragment:
 
 
 def _tabulate(function: Callable[..., Any], indices: Sequence[Any]) -> Any:
-    """All elements are worked out at once, on arrays of their indices."""
     try:
         return function(*indices)
     except (TypeError, ValueError) as error:
@@ -84,23 +88,104 @@ def _integers(values: Any, shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(values, shape)
 
 
-def annotate_layout(layouts: Mapping[Tile, Fragment]) -> None:
-    """Fixes these fragments' layouts. Those of the fragments that they meet follow from them."""
+class Layout:
+    """Where each element of a tensor or a shared tile is stored. `forward_fn(*indices)` gives its
+    indices in a row-major array, which is as large as they need. With no function, the compiler
+    chooses."""
+
+    def __init__(self, shape: Shape, forward_fn: Callable[..., Any] | None) -> None:
+        self.shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        if forward_fn is not None and not callable(forward_fn):
+            raise mistake(f"T.Layout was given {forward_fn!r}; it takes a function of the indices.")
+        self._forward = forward_fn
+
+    def _order(self, buffer: Buffer) -> Order | None:
+        if self._forward is None:
+            return None
+        axes = tuple(scalar.var(f"index{dim}") for dim in range(len(buffer.shape)))
+        result = _tabulate(self._forward, [Value(axis) for axis in axes])
+        indices = map(to_index, result if isinstance(result, (list, tuple)) else [result])
+        return order_of(buffer, axes, tuple(indices))
+
+
+def make_swizzled_layout(buffer: Tile, k_major: bool = True, allow_pad: bool = True) -> Layout:
+    """The widest swizzle that the shape allows, which every shared tile has by default."""
+    return Layout(buffer.shape, None)
+
+
+def make_linear_layout(buffer: Tile) -> Layout:
+    """Row-major, with no swizzle."""
+    return Layout(buffer.shape, lambda *indices: indices)
+
+
+def annotate_layout(layouts: Mapping[Tile, Fragment | Layout]) -> None:
+    """Fixes these buffers' layouts. Those of the fragments that they meet follow from them."""
     builder = current()
     if not isinstance(layouts, Mapping):
         raise mistake(f"T.annotate_layout was given {layouts!r}; it takes a dict.")
     for tile, layout in layouts.items():
-        is_fragment = isinstance(tile, Tile) and tile.buffer.space == "fragment"
-        if not is_fragment or not isinstance(layout, Fragment):
-            raise mistake(f"T.annotate_layout maps a fragment to a T.Fragment, and got {tile!r}.")
-        if layout.shape != tile.shape:
+        kinds = {"fragment": Fragment, "shared": Layout, "global": Layout}
+        if not isinstance(tile, Tile) or type(layout) is not kinds.get(tile.buffer.space):
+            raise mistake(
+                "T.annotate_layout maps a fragment to a T.Fragment, or a tensor or a shared tile "
+                f"to a T.Layout, and got {tile!r}."
+            )
+        if repr(layout.shape) != repr(tile.shape):
             raise mistake(f"{tile.name} has shape {tile.shape}, and its layout {layout.shape}.")
-        if tile.name in builder.layouts:
+        earlier = walk.walk(stmt for frame in builder.frames for stmt in frame.body)
+        stored = (stmt.buffer.name for stmt in earlier if isinstance(stmt, Stored))
+        if tile.name in [*builder.layouts, *stored]:
             raise mistake(f"{tile.name} has a layout already.")
         try:
-            builder.layouts[tile.name] = layout._layout, here()
+            if isinstance(layout, Fragment):
+                builder.layouts[tile.name] = layout._layout, here()
+            elif order := layout._order(tile.buffer):
+                builder.emit(Stored(tile.buffer, order))
         except Unfit as reason:
             raise mistake(f"{tile.name} cannot have this layout: {reason}.") from None
+
+
+def spread(loop: Parallel, coalesced_width: object = None, loop_layout: object = None) -> Parallel:
+    """A traced loop, joined with those inside it, and with the hints that it was given."""
+    loop = _without_nesting(loop)
+    check_copy_hints(coalesced_width, loop_layout)
+    if isinstance(loop_layout, Fragment):
+        if loop_layout.shape != loop.extents:
+            raise mistake(
+                f"The loop has extents {loop.extents}, and its layout {loop_layout.shape}."
+            )
+        try:
+            current().layouts[loop.key] = loop_layout._layout, loop.where
+        except Unfit as reason:
+            raise mistake(f"The loop cannot have this layout: {reason}.") from None
+    return replace(loop, run=coalesced_width) if isinstance(coalesced_width, int) else loop
+
+
+def check_copy_hints(coalesced_width: object, loop_layout: object) -> None:
+    if coalesced_width is not None and (type(coalesced_width) is not int or coalesced_width < 1):
+        raise mistake(f"coalesced_width is {coalesced_width!r}; it must be a positive constant.")
+    if not isinstance(loop_layout, Fragment | None):
+        raise mistake(f"loop_layout is {loop_layout!r}; it must be a T.Fragment.")
+
+
+def _without_nesting(loop: Parallel) -> Parallel:
+    """An inner loop joins the outer one if only names come before it. Otherwise it is serial."""
+    *lets, last = loop.body or (loop,)
+    if last is not loop and isinstance(last, Parallel) and all(isinstance(s, Let) for s in lets):
+        extents = loop.extents + last.extents
+        if math.prod(extents) <= MAX_TILE_ELEMENTS:
+            body = (*lets, *last.body)
+            return replace(loop, axes=loop.axes + last.axes, extents=extents, body=body)
+
+    def serial(stmt: Stmt) -> Body:
+        if not isinstance(stmt, Parallel):
+            return (stmt,)
+        body = stmt.body
+        for axis, extent in reversed(list(zip(stmt.axes, stmt.extents, strict=True))):
+            body = (For(axis, scalar.const(0), scalar.const(extent), body, where=stmt.where),)
+        return body
+
+    return replace(loop, body=walk.transform(loop.body, serial))
 
 
 def annotate_min_blocks_per_sm(count: int) -> None:

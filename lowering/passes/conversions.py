@@ -1,0 +1,133 @@
+"""Where one layout cannot serve all of a fragment's uses, sends one use through shared memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch_tilescale.lowering.errors import LayoutError
+from torch_tilescale.lowering.ir import walk
+from torch_tilescale.lowering.ir.names import GivenId, Names
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    Buffer,
+    Copy,
+    Fill,
+    For,
+    Gemm,
+    Parallel,
+    Program,
+    Stmt,
+    Store,
+    While,
+)
+from torch_tilescale.lowering.machine import WARP, WARPGROUP
+from torch_tilescale.lowering.passes.layouts import Conflict, layouts_for
+from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.passes.resources import register_counts
+from torch_tilescale.lowering.passes.rewriting import Additions, as_one, moved
+
+# What a thread can give to tiles, when the chooser is to have a schedule for them.
+_TILE_REGISTERS = 200
+_PRODUCT_THREADS = (WARPGROUP, 2 * WARPGROUP, 3 * WARPGROUP)
+
+
+def convert_conflicts(program: Program) -> Program:
+    while conflict := _first_conflict(program):
+        program = _Conversion(program, conflict).program()
+    return program
+
+
+def _first_conflict(program: Program) -> Conflict | None:
+    """The schedule is yet to be chosen. Nothing is converted if it has a way round."""
+    if all(buffer.space != "fragment" for buffer in program.buffers.values()):
+        return None
+    operations = [str(walk.unguard(stmt)[1].id) for stmt in program.body]
+    results = {stmt.c.buffer.name for stmt in walk.walk(program.body) if isinstance(stmt, Gemm)}
+    conflicts: list[Conflict] = []
+    for threads in _thread_counts(program, bool(results)):
+        try:
+            counts = register_counts(program, layouts_for(program, operations, threads))
+        except Conflict as conflict:
+            conflicts.append(conflict)
+        except LayoutError:
+            continue  # The chooser reports it, if no other count of threads will do.
+        else:
+            needed = counts.values() if conflicts else (counts[name] for name in results)
+            if sum(needed) <= _TILE_REGISTERS:
+                return None
+    return next(iter(conflicts), None)
+
+
+def _thread_counts(program: Program, has_products: bool) -> Iterator[int]:
+    if program.schedule and not any(isinstance(s.id, GivenId) for s in program.body):
+        yield max(role.team_warps for role in program.schedule.roles) * WARP
+        return
+    yield program.threads
+    if has_products and not any(node.per_thread for node in outline_of(program).root.walk()):
+        yield from (count for count in _PRODUCT_THREADS if count != program.threads)
+
+
+class _Conversion:
+    def __init__(self, program: Program, conflict: Conflict) -> None:
+        self._program, self._new = program, Additions(program)
+        self._use, self._fragment = conflict.use, conflict.fragment
+        self._tile = self._new.tile(self._fragment, self._fragment.extents, "shared", self._use)
+        self._as_tile = {self._fragment.name: self._tile}
+
+    def program(self) -> Program:
+        body = self._program.body
+        if self._is_only_for_this_use():
+            body = walk.rename(body, self._as_tile)
+            del self._new.buffers[self._fragment.name]
+        else:
+            body = self._body(body)
+        return replace(self._program, body=body, buffers=self._new.buffers)
+
+    def _is_only_for_this_use(self) -> bool:
+        """A fragment that is filled just to be read here need not be in registers at all."""
+        name, inner = self._fragment.name, set(walk.walk([self._use]))
+        others = [stmt for stmt in walk.walk(self._program.body) if stmt not in inner]
+        writers = [stmt for stmt in others if name in walk.own_writes(stmt)]
+        return (
+            isinstance(self._use, Parallel)
+            and name not in self._program.written_layouts
+            and not any(name in walk.own_reads(stmt) for stmt in others)
+            and all(isinstance(stmt, (Copy, Fill, Store)) for stmt in writers)
+        )
+
+    def _body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self._statement(stmt))
+
+    def _statement(self, stmt: Stmt) -> list[Stmt]:
+        if stmt is self._use:
+            return as_one(stmt, self._steps())
+        if self._use not in walk.walk([stmt]):
+            return [stmt]
+        if not self._is_unchanged_through(walk.unguard(stmt)[1]):
+            return [walk.map_bodies(stmt, self._body)]
+        ids = Names(s.id for s in walk.walk(self._program.body) if s.id)
+        name = GivenId(ids.fresh(f"share_{self._fragment.name}"))
+        return [replace(moved(self._fragment, self._tile, self._use), id=name), self._reading(stmt)]
+
+    def _is_unchanged_through(self, loop: Stmt) -> bool:
+        """Then one copy before the loop will do, unless a written schedule must place it."""
+        return (
+            isinstance(loop, (For, While))
+            and isinstance(loop.id, GivenId)
+            and self._fragment.name not in walk.writes([loop])
+        )
+
+    def _reading(self, stmt: Stmt) -> Stmt:
+        if stmt is self._use:
+            return walk.rename((stmt,), self._as_tile)[0]
+        return walk.map_bodies(stmt, lambda body: map(self._reading, body))
+
+    def _steps(self) -> list[Stmt]:
+        use, fragment, tile = self._use, self._fragment, self._tile
+        before, after = [moved(fragment, tile, use)], [moved(tile, fragment, use)]
+        stand_in: Buffer = tile
+        if isinstance(use, Gemm) and use.c.buffer is fragment:
+            stand_in = self._new.tile(fragment, fragment.extents, "fragment", use)
+            before.append(moved(tile, stand_in, use))
+            after.insert(0, moved(stand_in, tile, use))
+        changed = walk.rename((use,), {fragment.name: stand_in})
+        return [*before, *changed, *(after if fragment.name in walk.writes([use]) else ())]

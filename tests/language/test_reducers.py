@@ -1,0 +1,86 @@
+"""Bitwise reductions, and fragments that many iterations of a parallel loop update."""
+
+import numpy as np
+import pytest
+import torch
+from language.harness import assert_equal, integers, refused, run
+
+import torch_tilescale as ts
+import torch_tilescale.language as T
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.int64])
+def test_bitwise_reductions(device, dtype):
+    @T.prim_func
+    def bits(X: T.Tensor((3, 200), dtype), Y: T.Tensor((3, 3), dtype)):
+        with T.Kernel(1):
+            T.reduce_bitand(X[:, :], Y[0, :])
+            T.reduce_bitor(X[:, :], Y[1, :])
+            T.reduce_bitxor(X[:, :], Y[2, :])
+
+    x = (torch.randint(-(2**62), 2**62, (3, 200)) & ~0x12 | 0x41).to(dtype)
+    run(bits, device, x, y := torch.zeros(3, 3, dtype=dtype))
+    operators = np.bitwise_and, np.bitwise_or, np.bitwise_xor
+    assert_equal(y, np.stack([operator.reduce(x.numpy(), 1) for operator in operators]))
+
+
+def test_bitwise_reductions_refuse_floats():
+    with refused("takes integers, and X is float32"):
+
+        @T.prim_func
+        def bits(X: T.Tensor((4, 64)), Y: T.Tensor(4, T.int32)):
+            with T.Kernel(1):
+                T.reduce_bitor(X[:, :], Y[:])  # here
+
+
+def test_a_reducer_is_updated_in_place(device):
+    @T.prim_func
+    def gemv(A: T.Tensor((20, 300)), X: T.Tensor(300), Y: T.Tensor(20)):
+        with T.Kernel(1):
+            total = T.alloc_reducer(20, T.float32, replication="all")
+            T.clear(total)
+            for k in T.serial(3):
+                for i, j in T.Parallel(20, 100):
+                    total[i] += A[i, k * 100 + j] * X[k * 100 + j]
+            T.finalize_reducer(total)
+            T.copy(total, Y)
+
+    a, x, y = integers(20, 300), integers(300), torch.zeros(20)
+    run(gemv, device, a, x, y)
+    assert_equal(y, a @ x)
+
+
+def test_a_reducer_is_updated_by_calls(device):
+    @T.prim_func
+    def extremes(A: T.Tensor((6, 5, 40)), Peaks: T.Tensor(5), Least: T.Tensor(2)):
+        with T.Kernel(1):
+            peaks = T.alloc_reducer(5, T.float32, op="max")
+            least = T.alloc_reducer(2, T.float32, op="min")
+            T.reducer_init(peaks)
+            T.reducer_init(least)
+            for i, j, k in T.Parallel(6, 5, 40):
+                if j < 4:
+                    T.reducer_update(peaks[j], A[i, j, k])
+                T.reducer_update(least[0], A[i, j, k])
+                T.reducer_update(least[1], -A[i, j, k])
+            T.finalize_reducer(peaks, Peaks)
+            T.finalize_reducer(least, Least)
+
+    a, peaks, least = torch.randn(6, 5, 40), torch.zeros(5), torch.zeros(2)
+    run(extremes, device, a, peaks, least)
+    assert_equal(peaks, [*a.amax((0, 2))[:4], -torch.inf])
+    assert_equal(least, [a.min(), -a.max()])
+
+
+def test_a_reducer_is_not_a_histogram():
+    @T.prim_func
+    def histogram(X: T.Tensor(64, T.int32), Y: T.Tensor(8)):
+        with T.Kernel(1):
+            counts = T.alloc_reducer(8, T.float32)
+            T.reducer_init(counts)
+            for i in T.Parallel(64):
+                counts[X[i]] += 1  # here
+            T.finalize_reducer(counts, Y)
+
+    with refused("(?s)one of the loop's own.*T.atomic_add"):
+        ts.compile(histogram)
