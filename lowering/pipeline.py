@@ -21,18 +21,22 @@ from torch_tilescale.lowering.passes.check import check
 from torch_tilescale.lowering.passes.choose import list_options
 from torch_tilescale.lowering.passes.classify import classify_copies, is_aligned
 from torch_tilescale.lowering.passes.clusters import check_clusters
+from torch_tilescale.lowering.passes.conversions import convert_conflicts
 from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.gemms import classify_gemms, fit_gemms
 from torch_tilescale.lowering.passes.layouts import infer_layouts
+from torch_tilescale.lowering.passes.lone_elements import share_indexed_fragments
 from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
-from torch_tilescale.lowering.passes.placement import PLACEMENT
 from torch_tilescale.lowering.passes.profile import MARKS
+from torch_tilescale.lowering.passes.reducers import expand_reducers
 from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
 from torch_tilescale.lowering.passes.signals import expand_multicasts, expose_buffers
+from torch_tilescale.lowering.passes.slices import unslice_fragments
+from torch_tilescale.lowering.passes.storage import arrange_storage
 from torch_tilescale.lowering.passes.synchronize import synchronize
 from torch_tilescale.lowering.passes.target import check_target
 from torch_tilescale.lowering.printer import print_cuda
@@ -74,8 +78,12 @@ ANALYSES: tuple[Pass, ...] = (
     expose_buffers,  # the program's own synchronization lists what it may be guarding
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
     classify_gemms,  # every gemm has an instruction, and a result in the type that it adds in
-    *PLACEMENT,  # every fragment is used in ways that one layout can serve
+    expand_reducers,  # no two iterations of a parallel loop update one element of a fragment
+    arrange_storage,  # buffers with a T.Layout are indexed in that order
+    share_indexed_fragments,  # only parallel loops index a fragment of several elements
+    unslice_fragments,  # tile operations take whole fragments
     split_operations,  # every operation has an id and its own guard
+    convert_conflicts,  # one layout serves all the uses of each fragment
     classify_copies,  # every copy has an engine
 )
 SCHEDULING: tuple[Pass, ...] = (

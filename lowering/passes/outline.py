@@ -166,7 +166,8 @@ class _Outliner:
         )
 
     def _has_written_layout(self, stmt: Stmt) -> bool:
-        return not walk.touches((stmt,)).isdisjoint(self._program.written_layouts)
+        loops = {loop.key for loop in walk.walk([stmt]) if isinstance(loop, Parallel)}
+        return not (walk.touches((stmt,)) | loops).isdisjoint(self._program.written_layouts)
 
     def _is_per_thread(self, stmt: Stmt) -> bool:
         if any(self._program.thread in scalar.variables(e) for e in walk.expressions(stmt)):

@@ -79,6 +79,8 @@ def _lower_body(site: Site, body: Body) -> Body:
 
 
 def _block(site: Site, stmt: Stmt, body: Body, accesses: list[Access]) -> Body:
+    if walk.regions(stmt):
+        body = (*Scalars(site).checks(stmt), *body)
     return (Block(body, tuple(accesses), site.placed.lag, site.placed.in_turn, where=stmt.where),)
 
 
@@ -153,7 +155,7 @@ def _lower_control(site: Site, stmt: Let | If | For | While) -> Body:
     lowered = walk.map_bodies(lowered, lambda body: _lower_body(site, body))
     if isinstance(lowered, While):
         lowered = replace(lowered, body=lowered.body + look)
-    return (*look, lowered)
+    return (*look, *Scalars(site).checks(stmt), lowered)
 
 
 def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:

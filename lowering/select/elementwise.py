@@ -17,6 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
+from torch_tilescale.lowering.select.index_checks import index_checks
 from torch_tilescale.lowering.select.site import Site
 
 # Past this many rounds, a loop that indexes no registers is not unrolled.
@@ -51,7 +52,15 @@ class Scalars:
 
         return scalar.rewrite(expr, scalar.Load, load)
 
+    def checks(self, stmt: Stmt) -> Body:
+        return tuple(
+            replace(s, where=stmt.where) for s in index_checks(self._site, stmt, self.value)
+        )
+
     def statement(self, stmt: Stmt) -> Body:
+        return (*self.checks(stmt), *self._statement(stmt))
+
+    def _statement(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Assert):
             return when(tirx.Not(self.value(stmt.condition)), [_failure(stmt)])
         if not isinstance(stmt, Store):

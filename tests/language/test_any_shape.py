@@ -237,3 +237,35 @@ def test_a_loop_cannot_wait_on_a_changing_product():
 
     with refused("(?s)condition reads acc.*T.alloc_var"):
         ts.compile(until)
+
+
+def test_a_loop_follows_its_hints(device):
+    @T.prim_func
+    def owners(Fixed: T.Tensor((4, 32), T.int32), Wide: T.Tensor(512, T.int32)):
+        with T.Kernel(1):
+            by_columns = T.Fragment((4, 32), forward_thread_fn=lambda i, j: j * 4 + i)
+            for i, j in T.Parallel(4, 32, loop_layout=by_columns):
+                Fixed[i, j] = T.get_thread_binding()
+            for i in T.Parallel(512, coalesced_width=4):
+                Wide[i] = T.get_thread_binding()
+
+    fixed, wide = torch.zeros(4, 32, dtype=torch.int32), torch.zeros(512, dtype=torch.int32)
+    run(owners, device, fixed, wide)
+    assert_equal(fixed, torch.arange(128).view(32, 4).T)
+    assert_equal(wide, torch.arange(512) // 4)
+
+
+def test_parallel_loops_nest(device):
+    @T.macro
+    def body(X, Y, tile):
+        for i in T.Parallel(64):
+            scale = X[i, 0]
+            for j in T.Parallel(64):
+                tile[i, j] *= scale
+        for i in T.Parallel(64):
+            for j in T.Parallel(63):
+                Y[i, j] = tile[i, j]
+            Y[i, 63] = i
+
+    x, y, _ = on_square(body, device)
+    assert_equal(y, torch.cat([(x * x[:, :1])[:, :63], torch.arange(64)[:, None]], 1))

@@ -47,7 +47,12 @@ from torch_tilescale.language.launch_control import (
     clc_try_cancel,
     clc_try_cancel_multicast,
 )
-from torch_tilescale.language.layouts import Fragment, annotate_layout, annotate_min_blocks_per_sm
+from torch_tilescale.language.layouts import (
+    Fragment,
+    Layout,
+    annotate_layout,
+    annotate_min_blocks_per_sm,
+)
 from torch_tilescale.language.loops import Parallel, Pipelined, serial, unroll, vectorized
 from torch_tilescale.language.macros import Ref, macro
 from torch_tilescale.language.maths import (
@@ -117,14 +122,21 @@ from torch_tilescale.language.operations import (
 from torch_tilescale.language.persistent import Persistent, PersistentTileScheduler
 from torch_tilescale.language.procedure import alloc_global, empty
 from torch_tilescale.language.reductions import (
+    alloc_reducer,
     cluster_reduce,
     cummax,
     cumsum,
+    finalize_reducer,
     reduce_absmax,
     reduce_abssum,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
     reduce_max,
     reduce_min,
     reduce_sum,
+    reducer_init,
+    reducer_update,
 )
 from torch_tilescale.language.trace import prim_func
 from torch_tilescale.language.values import dtype
@@ -157,6 +169,7 @@ __all__ = [
     "Fragment",
     "GemmWarpPolicy",
     "Kernel",
+    "Layout",
     "Parallel",
     "Persistent",
     "PersistentTileScheduler",
@@ -181,6 +194,7 @@ __all__ = [
     "alloc_fragment",
     "alloc_global",
     "alloc_local",
+    "alloc_reducer",
     "alloc_shared",
     "alloc_var",
     "annotate_layout",
@@ -234,6 +248,7 @@ __all__ = [
     "exp10",
     "expm1",
     "fill",
+    "finalize_reducer",
     "float8_e4m3fn",
     "float8_e5m2",
     "float16",
@@ -273,9 +288,14 @@ __all__ = [
     "prim_func",
     "reduce_absmax",
     "reduce_abssum",
+    "reduce_bitand",
+    "reduce_bitor",
+    "reduce_bitxor",
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "reducer_init",
+    "reducer_update",
     "reinterpret",
     "round",
     "rsqrt",

@@ -145,10 +145,13 @@ def annotate_layout(layouts: Mapping[Tile, Fragment | Layout]) -> None:
             raise mistake(f"{tile.name} cannot have this layout: {reason}.") from None
 
 
-def spread(loop: Parallel, coalesced_width: object = None, loop_layout: object = None) -> Parallel:
+def spread(loop: Parallel, coalesced_width: object, loop_layout: object) -> Parallel:
     """A traced loop, joined with those inside it, and with the hints that it was given."""
     loop = _without_nesting(loop)
-    check_copy_hints(coalesced_width, loop_layout)
+    if coalesced_width is not None and (type(coalesced_width) is not int or coalesced_width < 1):
+        raise mistake(f"coalesced_width is {coalesced_width!r}; it must be a positive constant.")
+    if not isinstance(loop_layout, Fragment | None):
+        raise mistake(f"loop_layout is {loop_layout!r}; it must be a T.Fragment.")
     if isinstance(loop_layout, Fragment):
         if loop_layout.shape != loop.extents:
             raise mistake(
@@ -159,13 +162,6 @@ def spread(loop: Parallel, coalesced_width: object = None, loop_layout: object =
         except Unfit as reason:
             raise mistake(f"The loop cannot have this layout: {reason}.") from None
     return replace(loop, run=coalesced_width) if isinstance(coalesced_width, int) else loop
-
-
-def check_copy_hints(coalesced_width: object, loop_layout: object) -> None:
-    if coalesced_width is not None and (type(coalesced_width) is not int or coalesced_width < 1):
-        raise mistake(f"coalesced_width is {coalesced_width!r}; it must be a positive constant.")
-    if not isinstance(loop_layout, Fragment | None):
-        raise mistake(f"loop_layout is {loop_layout!r}; it must be a T.Fragment.")
 
 
 def _without_nesting(loop: Parallel) -> Parallel:

@@ -9,6 +9,7 @@ from torch_tilescale.language import jumps, maths
 from torch_tilescale.language.blocks import Index, index_names, one_or_all
 from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
+from torch_tilescale.language.layouts import spread
 from torch_tilescale.language.values import Value, plain, to_index
 from torch_tilescale.lowering.ir import nodes, scalar
 from torch_tilescale.lowering.schedule.model import MAX_DEPTH
@@ -119,7 +120,8 @@ def Pipelined(
 class Parallel(Loop):
     """Independent iterations, shared among the threads to match the fragments they touch.
 
-    `coalesced_width` and `loop_layout` are hints, which change nothing.
+    `loop_layout`, a T.Fragment, fixes that instead. Where nothing else decides, each thread takes
+    `coalesced_width` neighbouring iterations at a time.
     """
 
     def __init__(
@@ -145,4 +147,5 @@ class Parallel(Loop):
         with builder.block("parallel") as frame:
             yield one_or_all(axes)
         loop = nodes.Parallel(axes, self._extents, tuple(frame.body), where=where)
+        loop = spread(loop, self._settings["coalesced_width"], self._settings["loop_layout"])
         jumps.emit_loop(loop, self._settings)
