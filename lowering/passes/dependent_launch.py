@@ -24,15 +24,13 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
-from torch_tilescale.lowering.machine import BLACKWELL, H100
 
-_ARCHES = (H100.arch, BLACKWELL)
 # Where the coordinates start among each load's arguments. The tensor map is the second.
 _TMA_LOADS = {"ts::tma_load": 3, "ts::tma_load_multicast": 4}
 
 
 def overlap_launch(program: Program) -> Program:
-    if program.dependent_launch == "off" or program.arch not in _ARCHES:
+    if program.dependent_launch == "off" or program.machine.is_portable:
         return replace(program, dependent_launch="off")
     plan = program.verified
     tensors = {name for name, buffer in program.buffers.items() if buffer.space == "global"}

@@ -32,7 +32,7 @@ def late_increment(X: Row, Y: Row, delay: T.int32):
         noise = T.alloc_var(T.int32, 1)
         for _ in T.serial(delay):
             noise = (noise * noise + 1) % 1021
-        if noise >= 0:
+        if noise != 3:  # Always, since 2 is no square here; but no compiler knows that.
             for i in T.Parallel(128):
                 Y[block * 128 + i] = X[block * 128 + i] + 1
 
@@ -149,7 +149,7 @@ def _on_another_stream(kernel, x, y):
 
 def _through_another_kernel(kernel, x, y):
     kernel(x, y, 20_000)
-    kernel(*x.new_zeros(2, 128), 0)
+    kernel(*x.new_empty(2, 128), 0)  # Zeros would take a kernel of torch's, which waits.
 
 
 def _by_cublas(kernel, x, y):
