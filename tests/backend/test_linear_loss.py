@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
 import torch_tilescale as ts
 from benchmarks.checks import count_calls, count_products
@@ -83,6 +84,22 @@ def test_through_inductor_under_autocast_with_changing_lengths(device, operands,
         with torch.compiler.set_stance("default" if length == 12 else "fail_on_recompile"):
             assert_near(step(compiled, *args), step(mixed, *args))
     assert calls(compiled, *args) == [1, 0]
+
+
+@pytest.mark.parametrize("items", [None, 20])
+def test_a_language_model_with_tied_weights(device, items, rewritten, assert_near):
+    sizes = {"vocab_size": CLASSES, "hidden_size": FEATURES, "num_attention_heads": 1}
+    config = hf.LlamaConfig(num_hidden_layers=0, tie_word_embeddings=True, use_cache=False, **sizes)
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
+    tokens = torch.randint(CLASSES, (2, 12), device=device)
+
+    def loss_of(tokens):
+        return model(tokens, labels=tokens, num_items_in_batch=items).loss
+
+    compiled = rewritten(loss_of, device)
+    losses = [fn(tokens) for fn in (compiled, loss_of)]
+    assert_near(*([loss, *torch.autograd.grad(loss, model.lm_head.weight)] for loss in losses))
+    assert calls(compiled, tokens) == [1, 0]
 
 
 def returned(x, w, bias, target):
