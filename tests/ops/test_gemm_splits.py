@@ -1,5 +1,8 @@
 """GEMMs whose K is split among the blocks of a cluster. Small integers make results exact."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -123,6 +126,16 @@ def test_the_backend_counts_on_no_split():
     problem = Problem(LINEAR, 1, 128, 1024, 4096)
     assert splits.default_split(problem) and speed.vendor_microseconds(problem)
     assert kernels.microseconds(problem) > speed.vendor_microseconds(problem)
+
+
+def test_the_page_gives_the_rules_splits():
+    page = (Path(__file__).parents[2] / "docs" / "decoding.md").read_text()
+    exec(*re.findall(r"```python\n(.*?)```", page, re.DOTALL), {})
+    rows = re.findall(r"^\| (\d+)×(\d+) \| (.*) \|$", page, re.MULTILINE)
+    assert rows
+    for n, k, listed in rows:
+        tiles = [default(m, int(n), int(k)) for m in (16, 32, 64, 128)]
+        assert " | ".join(str(tile.splits if tile else 1) for tile in tiles) == listed
 
 
 def test_measured_choice_times_every_split_and_none(monkeypatch):
