@@ -43,6 +43,7 @@ __all__ = [
     "TileScaleError",
     "autotune",
     "compile",
+    "custom_op",
     "explain",
     "jit",
     "lower",
@@ -55,6 +56,7 @@ _LAZY = {
     "runtime.emulator": "EmulatorDeadlock EmulatorError",
     "runtime.inputs": "TensorSupplyType",
     "runtime.jit": "jit",
+    "runtime.torch_op": "custom_op",
     **_modules.NAMES[""],
 }
 
@@ -65,6 +67,7 @@ if TYPE_CHECKING:
     from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError
     from torch_tilescale.runtime.inputs import TensorSupplyType
     from torch_tilescale.runtime.jit import jit
+    from torch_tilescale.runtime.torch_op import custom_op
 else:
 
     def __getattr__(name: str) -> object:

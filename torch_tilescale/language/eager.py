@@ -134,21 +134,24 @@ class EagerFunction:
         return code.replace(co_name=self._where.function)
 
     def trace(
-        self, arguments: Mapping[str, Any], constants: Mapping[str, int]
+        self,
+        arguments: Mapping[str, Any],
+        constants: Mapping[str, int],
+        otherwise: int | None = None,
     ) -> tuple[Procedure, tuple[str, ...]]:
         """The program, and the parameters that it takes. `arguments` has each compile-time value,
-        and for the others, an Undeclared or None."""
+        and for the others, an Undeclared or None. A T.const not in `constants` is `otherwise`."""
         unused = set(constants)
 
         def constant(name: str) -> int:
-            if name not in constants:
+            if (value := constants.get(name, otherwise)) is None:
                 raise mistake(
                     f"Nothing gives the constant {name} a value.",
                     f"Pass a tensor that has {name}, on its own, as a size or stride, or pass "
                     f"{name}=... by name.",
                 )
             unused.discard(name)
-            return constants[name]
+            return value
 
         with tracing() as builder:
             parameters = Parameters(builder, self._where)

@@ -135,11 +135,8 @@ class Tuned:
         return self if instance is None else Bound(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (result := self._result(args, kwargs)) is None:
-            return self._jitted(*args, **kwargs)
-        if not self._jitted._eager:
-            return result.kernel
-        return result.kernel(*self._run_time_values(args, kwargs, result.config))
+        kernel, values = self._launch(*args, **kwargs)
+        return kernel(*values.values()) if self._jitted._eager else kernel
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         result = self._result(args, kwargs)
@@ -154,8 +151,20 @@ class Tuned:
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
-    def _run_time_values(self, args: Sequence[Any], kwargs: Config, config: Config) -> list[Any]:
-        return self._jitted._launch(*args, **kwargs, **_split(config, {})[0])[1]
+    def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, dict[str, Any]]:
+        if (result := self._result(args, kwargs)) is None:
+            return self._jitted._launch(*args, **kwargs)
+        return result.kernel, self._taken(args, kwargs, result.config)
+
+    def _taken(self, args: Sequence[Any], kwargs: Config, config: Config) -> dict[str, Any]:
+        if not self._jitted._eager:
+            return {}
+        return self._jitted._outline(*args, **kwargs, **_split(config, {})[0])[1]
+
+    def _first_config(self) -> dict[str, Any]:
+        if callable(self._configs):
+            raise ArgumentError("An op's configs must be a list: its schema leaves their keys out.")
+        return _split(self._configs[0], {})[0]
 
     def _result(self, args: Sequence[Any], kwargs: Config) -> AutotuneResult | None:
         """None if the call sets a tunable itself."""
@@ -184,7 +193,9 @@ class Tuned:
 
         def inputs(config: Config) -> Sequence[Any] | None:
             called = any(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
-            return self._run_time_values(args, kwargs, config) if jitted._eager and called else None
+            return (
+                [*self._taken(args, kwargs, config).values()] if jitted._eager and called else None
+            )
 
         return _tune(build, configs, self._trial, inputs)
 

@@ -156,7 +156,7 @@ def _check(
 ) -> "_Sizes":
     tensors = [(p, layouts[p.name]) for p in params if isinstance(p, TensorParam)]
     for param, layout in tensors:
-        _check_kind(name, param, layout)
+        check_kind(name, param, layout)
     known = _Sizes(scalars, tensors)
     for param, layout in tensors:
         _check_shape(name, param, layout, known)
@@ -202,7 +202,7 @@ def _names(size: sizes.Size) -> Iterator[str]:
         yield from _names(size[2])
 
 
-def _check_kind(name: str, param: TensorParam, layout: Layout) -> None:
+def check_kind(name: str, param: TensorParam, layout: Layout) -> None:
     what = f"{name}: {param.name}"
     if layout.dtype != param.dtype:
         raise ArgumentError(f"{what} is {layout.dtype}; it must be {param.dtype}.")

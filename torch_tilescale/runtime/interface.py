@@ -1,19 +1,21 @@
 """What a caller gives a traced function and gets back, and the tensors made in between."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torch_tilescale import _torch_private
 from torch_tilescale.language.procedure import Procedure
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import Buffer
 from torch_tilescale.lowering.launch import ScalarParam, TensorParam
 from torch_tilescale.lowering.sizes import evaluate, names_in
-from torch_tilescale.runtime.binding import checked_sizes
+from torch_tilescale.runtime.binding import Layout, check_kind, checked_sizes
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.executable import common_device, layout_of, plain_tensor
+from torch_tilescale.runtime.executable import common_device, dtype_name, layout_of, plain_tensor
 from torch_tilescale.runtime.scalars import to_bits
 
 
@@ -79,24 +81,30 @@ class Interface:
     def values(
         self, args: Sequence[object], sizes: Mapping[str, Any], device: torch.device
     ) -> list[Any]:
-        """A value for each of `params`. It also serves fake tensors, with symbolic sizes."""
+        """A value for each of `params`."""
         values: list[Any] = [None] * len(self.params)
         for index, value in zip(self._given, args, strict=True):
             values[index] = value
         for index in self._made:
             param = self.params[index]
             assert isinstance(param, TensorParam)
-            shape = [evaluate(size, sizes) for size in param.shape]
-            strides = [evaluate(size, sizes) for size in param.strides]
-            if any(isinstance(size, int) and size < 0 for size in shape):
-                raise ArgumentError(f"{self.name}: these sizes give {param.name} shape {shape}.")
-            dtype = getattr(torch, param.dtype)
             if source := self._sources.get(param.name):
+                shape = self._shape(param, sizes)
                 flat = self._memory(param, math.prod(shape), source, values[self._places[source]])
-                values[index] = flat.view(dtype).view(shape)
+                values[index] = flat.view(getattr(torch, param.dtype)).view(shape)
             else:
-                values[index] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                values[index] = self._allocate(param, sizes, device)
         return values
+
+    def _shape(self, param: TensorParam, sizes: Mapping[str, Any]) -> list[Any]:
+        shape = [evaluate(size, sizes) for size in param.shape]
+        if not all(_torch_private.is_expected(size >= 0) for size in shape):
+            raise ArgumentError(f"{self.name}: these sizes give {param.name} the shape {shape}.")
+        return shape
+
+    def _allocate(self, param: Any, sizes: Mapping[str, Any], device: torch.device) -> torch.Tensor:
+        shape, strides = self._shape(param, sizes), [evaluate(n, sizes) for n in param.strides]
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, param.dtype), device=device)
 
     def _memory(
         self, view: TensorParam, count: int, name: str, source: torch.Tensor
@@ -112,8 +120,60 @@ class Interface:
         raise ArgumentError(f"{self.name}: {view.name} is a view of {name}, which {problem}.")
 
     def returned(self, values: Sequence[object]) -> Any:
-        results = [values[index] for index in self.results]
-        return results[0] if len(results) == 1 else results or None
+        return _one_or_all([values[index] for index in self.results])
+
+    def fake_results(self, args: Sequence[Any]) -> Any:
+        """What a call would return, for tensors with no memory and perhaps symbolic sizes."""
+        self.check_count(args)
+        sizes = {self.inputs[place].name: args[place] for place in self.sizing}
+        pairs = zip(self.inputs, args, strict=True)
+        tensors = [(p, value) for p, value in pairs if isinstance(p, TensorParam)]
+        for param, tensor in tensors:
+            layout = Layout(dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
+            check_kind(self.name, param, layout)
+            entries = zip(param.shape + param.strides, layout.shape + layout.strides, strict=True)
+            sizes = {name: size for name, size in entries if isinstance(name, str)} | sizes
+        for param, tensor in tensors:
+            for dim, size in enumerate(param.shape):
+                if not _torch_private.is_expected(tensor.shape[dim] == evaluate(size, sizes)):
+                    raise ArgumentError(
+                        f"{self.name}: {param.name} has shape {tuple(tensor.shape)}; its dimension "
+                        f"{dim} must be {evaluate(size, sizes)}."
+                    )
+        device = tensors[0][1].device if tensors else default_device()
+        return _one_or_all([self._allocate(self.params[i], sizes, device) for i in self.results])
+
+    @functools.cached_property
+    def shared_result(self) -> str | None:
+        """A result whose memory is an argument's, or an earlier result's."""
+        seen = {param.name for param in self.inputs}
+        for name in (self.params[index].name for index in self.results):
+            if (root := self._sources.get(name) or name) in seen:
+                return name
+            seen.add(root)
+        return None
+
+    @functools.cached_property
+    def read_densely(self) -> list[int]:
+        """The places among the inputs of contiguous tensors that are only read."""
+        return [
+            place
+            for place, param in enumerate(self.inputs)
+            if isinstance(param, TensorParam) and not param.written and _is_contiguous(param)
+        ]
+
+
+def _one_or_all(results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else results or None
+
+
+def _is_contiguous(param: TensorParam) -> bool:
+    """Tried at large sizes that all differ, where formulas agree only if they are the same."""
+    names = sorted(set().union(*map(names_in, param.shape + param.strides)))
+    sizes = {name: 1009**place * 1013 for place, name in enumerate(names)}
+    shape = [evaluate(size, sizes) for size in param.shape]
+    strides = [evaluate(size, sizes) for size in param.strides]
+    return strides == [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def default_device() -> torch.device:

@@ -11,11 +11,13 @@ import torch
 from torch_tilescale import _torch_private
 from torch_tilescale.language.buffers import TensorType
 from torch_tilescale.language.eager import EagerFunction, Source, Undeclared
+from torch_tilescale.language.procedure import Procedure
 from torch_tilescale.language.values import Value
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.kernel import Kernel
 
 
@@ -55,6 +57,7 @@ class Jitted:
             )
         self._sources: dict[Hashable, dict[str, Source]] = {}
         self._kernels: dict[Hashable, tuple[Kernel, tuple[str, ...]]] = {}
+        self._outlines: dict[Hashable, tuple[Interface, tuple[str, ...]]] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -63,7 +66,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         kernel, values = self._launch(*args, **kwargs)
-        return kernel(*values) if self._eager else kernel
+        return kernel(*values.values()) if self._eager else kernel
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel for these arguments. Constants may be given by name, in place of tensors."""
@@ -85,16 +88,30 @@ class Jitted:
         if not self._eager:
             raise ArgumentError(f"{self._name} makes a kernel; call it, and explain that kernel.")
         kernel, values = self._launch(*args, **kwargs)
-        return kernel._describe(*values)
+        return kernel._describe(*values.values())
 
-    def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, list[Any]]:
+    def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, dict[str, Any]]:
         """The kernel, and those of these arguments that it takes."""
         request = self._request(args, kwargs)
         kernel, taken = self._compiled(request)
+        return kernel, self._taken(request, taken)
+
+    def _outline(self, /, *args: Any, **kwargs: Any) -> tuple[Interface, dict[str, Any]]:
+        """As `_launch`, with nothing compiled."""
+        request = self._request(args, kwargs)
+        if (found := self._outlines.get(request.key)) is None:
+            program, taken = request.trace()
+            assert isinstance(program, Procedure)
+            found = Interface(program, None), taken
+            if request.key is not None:
+                self._outlines[request.key] = found
+        return found[0], self._taken(request, found[1])
+
+    def _taken(self, request: Request, taken: Sequence[str]) -> dict[str, Any]:
         for name in taken:
             if name not in request.arguments:
                 raise ArgumentError(f"{self._name} was not given its argument {name}.")
-        return kernel, [request.arguments[name] for name in taken]
+        return {name: request.arguments[name] for name in taken}
 
     def _compiled(self, request: Request) -> tuple[Kernel, tuple[str, ...]]:
         if found := self._kernels.get(request.key):
