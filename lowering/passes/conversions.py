@@ -1,6 +1,6 @@
 """Where one layout cannot serve all of a fragment's uses, sends one use through shared memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch_tilescale.lowering.errors import LayoutError
@@ -20,6 +20,7 @@ from torch_tilescale.lowering.ir.nodes import (
     While,
 )
 from torch_tilescale.lowering.machine import WARP, WARPGROUP
+from torch_tilescale.lowering.passes.gemms import fit_gemms
 from torch_tilescale.lowering.passes.layouts import Conflict, layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.resources import register_counts
@@ -31,23 +32,23 @@ _PRODUCT_THREADS = (WARPGROUP, 2 * WARPGROUP, 3 * WARPGROUP)
 
 
 def convert_conflicts(program: Program) -> Program:
-    while conflict := _first_conflict(program):
-        program = _Conversion(program, conflict).program()
+    if all(buffer.space != "fragment" for buffer in program.buffers.values()):
+        return program
+    while found := _first_conflict(program):
+        program = _Conversion(*found).program()
     return program
 
 
-def _first_conflict(program: Program) -> Conflict | None:
+def _first_conflict(program: Program) -> tuple[Program, Conflict] | None:
     """The schedule is yet to be chosen. Nothing is converted if it has a way round."""
-    if all(buffer.space != "fragment" for buffer in program.buffers.values()):
-        return None
     operations = [str(walk.unguard(stmt)[1].id) for stmt in program.body]
     results = {stmt.c.buffer.name for stmt in walk.walk(program.body) if isinstance(stmt, Gemm)}
-    conflicts: list[Conflict] = []
-    for threads in _thread_counts(program, bool(results)):
+    conflicts: list[tuple[Program, Conflict]] = []
+    for trial, threads in _trials(program, operations, bool(results)):
         try:
-            counts = register_counts(program, layouts_for(program, operations, threads))
+            counts = register_counts(trial, layouts_for(trial, operations, threads))
         except Conflict as conflict:
-            conflicts.append(conflict)
+            conflicts.append((trial, conflict))
         except LayoutError:
             continue  # The chooser reports it, if no other count of threads will do.
         else:
@@ -57,13 +58,19 @@ def _first_conflict(program: Program) -> Conflict | None:
     return next(iter(conflicts), None)
 
 
-def _thread_counts(program: Program, has_products: bool) -> Iterator[int]:
+def _trials(
+    program: Program, operations: Sequence[str], has_products: bool
+) -> Iterator[tuple[Program, int]]:
+    """Each count of threads that a schedule may have, with the program as they would run it."""
+    threads = program.threads
     if program.schedule and not any(isinstance(s.id, GivenId) for s in program.body):
-        yield max(role.team_warps for role in program.schedule.roles) * WARP
-        return
-    yield program.threads
-    if has_products and not any(node.per_thread for node in outline_of(program).root.walk()):
-        yield from (count for count in _PRODUCT_THREADS if count != program.threads)
+        threads = max(role.team_warps for role in program.schedule.roles) * WARP
+    elif has_products:
+        yield program, threads
+        if not any(node.per_thread for node in outline_of(program).root.walk()):
+            yield from ((program, count) for count in _PRODUCT_THREADS if count != threads)
+            return
+    yield fit_gemms(program, dict.fromkeys(operations, range(threads))), threads
 
 
 class _Conversion:

@@ -55,7 +55,8 @@ def test_atomics_add_across_blocks(device):
         assert out.tolist() == (x.view(-1, 4).sum(0) + 1).tolist()
 
 
-def test_unwritten_shared_memory_is_nan():
+def test_unwritten_shared_memory_is_nan_if_it_may_be_read(monkeypatch):
+    monkeypatch.setenv("TILESCALE_EMULATOR_UNWRITTEN", "1")
     body = "out[thread] = reinterpret_cast<float*>(buffer)[thread];"
     assert run_body(body, "cpu", torch.zeros(1), torch.zeros(128)).isnan().all()
 

@@ -1,6 +1,8 @@
 // Checks each access for bounds and alignment, and against the asynchronous work in flight.
+#include <algorithm>
 #include <cstring>
 
+#include "../entry.h"
 #include "machine.h"
 
 namespace ts::host {
@@ -29,12 +31,22 @@ const char* loader_name(Chunk::Loader loader) {
 
 bool in_use(const Chunk& chunk) { return chunk.loading || chunk.wgmma_readers || chunk.store_readers; }
 
+void check_readable(int offset, ushort bytes, const char* access) {
+  const Chunk& chunk = self->block->chunks[offset / kChunkBytes];
+  if (chunk.loading) report_hazard(*self, *self->block, offset, access);
+  const ushort unwritten = bytes & ~chunk.filled;
+  if (!unwritten || cluster->launch->allows_unwritten || !cluster->unwritten_read.empty()) return;
+  const std::string name = shared_name(offset / kChunkBytes * kChunkBytes + __builtin_ctz(unwritten));
+  cluster->unwritten_read = blame(*self, text("%s %s, which nothing has written.", access, name.c_str()));
+}
+
 void check_shared_access(int offset, int bytes, bool writes) {
   for (int at = offset; at < offset + bytes; at = (at | (kChunkBytes - 1)) + 1) {
+    const ushort mask = ushort(((1u << std::min(offset + bytes - at, kChunkBytes)) - 1) << at % kChunkBytes);
     if (writes) {
-      write_chunk(*self, at, "writes");
-    } else if (self->block->chunks[at / kChunkBytes].loading) {
-      report_hazard(*self, *self->block, at, "reads");
+      write_chunk(*self, at, "writes", mask);
+    } else {
+      check_readable(at, mask, "reads");
     }
   }
 }
@@ -87,6 +99,12 @@ int shared_offset(const void* pointer, int bytes, int alignment, const char* ins
   return int(offset);
 }
 
+void check_index(const char* buffer, int dim, int64_t start, int extent, int size) {
+  if (start >= 0 && start + extent <= size) return;
+  const std::string span = extent == 1 ? text("%lld", start) : text("%lld:%lld", start, start + extent);
+  fault(*self, "index %s is outside %s, whose dimension %d has %d elements.", span.c_str(), buffer, dim, size);
+}
+
 // An ordinary load or store by the running thread.
 void check_access(const void* address, size_t bytes, size_t alignment, bool writes) {
   Thread& thread = *self;
@@ -106,10 +124,11 @@ void check_access(const void* address, size_t bytes, size_t alignment, bool writ
 }
 
 // Records a write that TMA and wgmma will not see until a proxy fence.
-void write_chunk(Thread& writer, int offset, const char* access) {
+void write_chunk(Thread& writer, int offset, const char* access, ushort bytes) {
   Chunk& chunk = writer.block->chunks[offset / kChunkBytes];
   if (in_use(chunk)) report_hazard(writer, *writer.block, offset, access);
   chunk.writer = ushort(writer.index);
+  chunk.filled |= bytes;
   chunk.written_at = ++cluster->time;
 }
 
@@ -118,6 +137,7 @@ void write_remote_chunk(Block& target, int offset) {
   Chunk& chunk = target.chunks[offset / kChunkBytes];
   if (in_use(chunk)) report_hazard(*self, target, offset, "writes");
   chunk.writer = ushort(self->index);
+  chunk.filled = kWholeChunk;
   chunk.written_at = ++cluster->time;
 }
 
@@ -127,6 +147,7 @@ void begin_load(Block& target, int offset, int bytes, Chunk::Loader loader) {
     if (in_use(chunk)) report_hazard(*self, target, at, text("%s overwrites", loader_name(loader)).c_str());
     chunk.loading = loader;
     chunk.written_at = 0;
+    chunk.filled = kWholeChunk;
   }
   memset(target.shared + offset, kPoison, bytes);
 }
@@ -138,7 +159,7 @@ Chunk& begin_async_read(int offset, uint64_t reader_fenced_at, const char* acces
     fault(*self, "%s byte %d of shared memory, which has %d.", access, offset, block.shared_bytes);
   }
   Chunk& chunk = block.chunks[offset / kChunkBytes];
-  if (chunk.loading) report_hazard(*self, block, offset, access);
+  check_readable(offset, kWholeChunk, access);
   if (chunk.written_at > reader_fenced_at && chunk.written_at > block.threads[chunk.writer].proxy_fenced_at) {
     fault(*self, "%s %s, which thread %d wrote with no fence_proxy_async since.", access, shared_name(offset).c_str(),
           chunk.writer);

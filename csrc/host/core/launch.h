@@ -41,6 +41,7 @@ struct Launch {
   double timeout_seconds;
   int* next_block;  // The first that has neither started nor been cancelled.
   bool dependent;   // The kernel before it may still be running.
+  bool allows_unwritten;
 };
 
 enum class Outcome : int { finished, fault, deadlock };

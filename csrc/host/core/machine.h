@@ -21,6 +21,7 @@ namespace ts::host {
 constexpr int kWarpSize = 32;
 constexpr int kWarpgroupWarps = 4;
 constexpr int kChunkBytes = 16;      // Every asynchronous access covers whole chunks.
+constexpr ushort kWholeChunk = 0xffff;
 constexpr uint kSharedBase = 1024;   // The GPU reserves the first kilobyte of shared memory.
 constexpr uchar kPoison = 0xff;      // NaN in every float format.
 constexpr int kTrackedWords = 4096;  // The top of a stack, far more than fits in registers.
@@ -60,6 +61,7 @@ struct Thread {
   char *stack_begin, *stack_end;
   const WaitReason* reason = nullptr;
   void* operands = nullptr;  // This lane's share of a warp-wide instruction.
+  int place = -1;            // The number of the tile program's line that it is running.
   uint loop_steps = 0;
   uint64_t proxy_fenced_at = 0;
   bool waited_for_previous = false;
@@ -126,6 +128,7 @@ struct BlockBarrier {
 struct Chunk {
   uint64_t written_at = 0;  // When a thread last wrote it; 0 if TMA has since.
   ushort writer = 0;
+  ushort filled = 0;  // A bit for each byte that anything has written.
   ushort wgmma_readers = 0, store_readers = 0;
   enum Loader : uchar { idle, tma, cp_async, try_cancel } loading = idle;
 };
@@ -176,6 +179,7 @@ struct Cluster {
   Fiber caller;
   Outcome outcome = Outcome::finished;
   std::string report;
+  std::string unwritten_read;  // The first. It is often the sign of a race, which says more if it is found.
 };
 
 inline thread_local Cluster* cluster;
@@ -206,6 +210,7 @@ template <typename Condition, typename Reason> void wait_until(Waiters& waiters,
 // report.cpp
 [[noreturn]] __attribute__((format(printf, 2, 3))) void fault(const Thread& culprit, const char* format, ...);
 __attribute__((format(printf, 1, 2))) std::string text(const char* format, ...);
+std::string blame(const Thread& culprit, const std::string& action);
 std::string shared_name(int offset);
 std::string mbarrier_name(int offset);
 std::string describe_threads();
@@ -226,7 +231,7 @@ template <typename Action> void as_warp(const char* instruction, Action action) 
 // access.cpp
 int shared_offset(const void* pointer, int bytes, int alignment, const char* instruction);
 void check_access(const void* address, size_t bytes, size_t alignment, bool writes);
-void write_chunk(Thread& writer, int offset, const char* access);
+void write_chunk(Thread& writer, int offset, const char* access, ushort bytes = kWholeChunk);
 void write_remote_chunk(Block& target, int offset);
 void begin_load(Block& target, int offset, int bytes, Chunk::Loader loader);
 Chunk& begin_async_read(int offset, uint64_t reader_fenced_at, const char* access);

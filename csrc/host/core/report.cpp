@@ -2,6 +2,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "../entry.h"
 #include "machine.h"
 
 namespace ts::host {
@@ -33,14 +34,17 @@ std::string role_of(const Thread& thread) {
   return name;
 }
 
+// The driver puts the tile program's line in place of the number.
+std::string place_of(const Thread& thread) { return thread.place < 0 ? "" : text("\f%d\f", thread.place); }
+
 std::string state_of(const Thread& thread) {
   const Warp& warp = *thread.warp;
   if (!(warp.live & thread.lane_bit())) return "exited";
   const Thread& acting = warp.leader ? *warp.leader : thread;
-  if (acting.reason) return "waiting " + (*acting.reason)();
+  if (acting.reason) return "waiting " + (*acting.reason)() + place_of(acting);
   if (!warp.leader && warp.gathered & thread.lane_bit())
-    return text("waiting in %s for the other lanes", warp.instruction);
-  return "running";
+    return text("waiting in %s for the other lanes", warp.instruction) + place_of(thread);
+  return "running" + place_of(thread);
 }
 
 }  // namespace
@@ -53,13 +57,19 @@ std::string text(const char* format, ...) {
   return result;
 }
 
+std::string blame(const Thread& culprit, const std::string& action) {
+  return role_of(culprit) + text(", thread %d: ", culprit.index) + action + place_of(culprit);
+}
+
 void fault(const Thread& culprit, const char* format, ...) {
   va_list values;
   va_start(values, format);
-  cluster->report = role_of(culprit) + text(", thread %d: ", culprit.index) + format_text(format, values);
+  cluster->report = blame(culprit, format_text(format, values));
   va_end(values);
   stop(Outcome::fault);
 }
+
+void at(int place) { self->place = place; }
 
 std::string shared_name(int offset) { return name_offset(offset, " (byte %d)", 1); }
 std::string mbarrier_name(int offset) { return name_offset(offset, "[%d]", sizeof(uint64_t)); }

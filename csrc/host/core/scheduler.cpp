@@ -71,6 +71,12 @@ Thread* next_thread() {
 
 // The fibers are abandoned where they stand.
 void stop(Outcome outcome) {
+  if (const std::string& read = cluster->unwritten_read; !read.empty() && outcome == Outcome::finished) {
+    cluster->report = read + "\n\nIf that value does not matter, set TILESCALE_EMULATOR_UNWRITTEN=1.";
+    outcome = Outcome::fault;
+  } else if (!read.empty()) {
+    cluster->report += "\n\nBefore that, " + read;
+  }
   cluster->outcome = outcome;
   self->fiber.switch_to(cluster->caller);
   __builtin_unreachable();

@@ -80,4 +80,5 @@ class Launch(ctypes.Structure):
         ("timeout_seconds", ctypes.c_double),
         ("next_block", ctypes.POINTER(ctypes.c_int)),
         ("dependent", ctypes.c_bool),
+        ("allows_unwritten", ctypes.c_bool),
     )

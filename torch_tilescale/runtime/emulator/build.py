@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.source_lines import for_emulator
 from torch_tilescale.runtime import cache
 from torch_tilescale.runtime.emulator import abi
 from torch_tilescale.runtime.emulator.arguments import byte_size
@@ -122,4 +123,5 @@ def _with_entry(spec: KernelSpec) -> str:
     arguments = ", ".join(
         f"ts::host::Argument<{index}, {byte_size(arg)}>()" for index, arg in enumerate(spec.args)
     )
-    return f'{spec.source}\nextern "C" TS_EXPORT void {_ENTRY}() {{ {spec.name}({arguments}); }}\n'
+    source = for_emulator(spec.source, spec.lines)
+    return f'{source}\nextern "C" TS_EXPORT void {_ENTRY}() {{ {spec.name}({arguments}); }}\n'

@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.lowering.machine import LARGEST_CLUSTER
+from torch_tilescale.lowering.source_lines import places_of
 from torch_tilescale.runtime.emulator import abi, arguments, build
 from torch_tilescale.runtime.emulator.errors import EmulatorDeadlock, EmulatorError
 from torch_tilescale.runtime.errors import ArgumentError
@@ -66,6 +69,7 @@ class EmulatedKernel:
             timeout_seconds=_setting("TILESCALE_EMULATOR_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS),
             next_block=ctypes.pointer(next_block),
             dependent=spec.dependent,
+            allows_unwritten=_setting("TILESCALE_EMULATOR_UNWRITTEN", 0),
         )
         report = ctypes.create_string_buffer(_REPORT_BYTES)
         # Looping here lets Python handle Ctrl-C between clusters.
@@ -74,7 +78,16 @@ class EmulatedKernel:
             if outcome != abi.Outcome.FINISHED:
                 error = EmulatorDeadlock if outcome == abi.Outcome.DEADLOCK else EmulatorError
                 under = f" (seed {launch.seed})" if launch.seed else ""
-                raise error(f"{spec.name}{under}: {report.value.decode(errors='replace')}")
+                raise error(f"{spec.name}{under}: {_with_lines(report.value, spec)}")
+
+
+def _with_lines(report: bytes, spec: KernelSpec) -> str:
+    places = places_of(spec.lines)
+
+    def line(found: re.Match[str]) -> str:
+        return "\n" + textwrap.indent(str(places[int(found[1])]), "  ")
+
+    return re.sub(r"\f(\d+)\f", line, report.decode(errors="replace"))
 
 
 def _started(next_block: ctypes.c_int, blocks: int, cluster: int) -> Iterator[int]:
