@@ -30,16 +30,3 @@ def set_log_level(level: int | str) -> None:
     logging.getLogger("torch_tilescale").setLevel(
         level.upper() if isinstance(level, str) else level
     )
-
-
-def __getattr__(name: str) -> object:
-    """These need TVM, which takes seconds to import."""
-    if name == "JITKernel":
-        from torch_tilescale.runtime.kernel import Kernel
-
-        return Kernel
-    if name in ("tvm", "DataType"):
-        from torch_tilescale.lowering.ir.scalar import tvm
-
-        return tvm if name == "tvm" else tvm.DataType
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
