@@ -1,0 +1,81 @@
+"""Runs test functions on every rank of a gloo group of real processes, which tests share."""
+
+import datetime
+import importlib
+import multiprocessing
+import os
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import torch_tilescale  # noqa: F401
+
+PATIENCE = 300
+
+
+class Ranks:
+    """`ranks.run(function, *args)` gives each rank's result. The function is a module's own."""
+
+    def __init__(self, count, environment=(), timeout=PATIENCE):
+        self.count, self._folder = count, tempfile.TemporaryDirectory()
+        spawn, store = multiprocessing.get_context("spawn"), Path(self._folder.name, "store")
+        self._pipes, self._processes = [], []
+        for rank in range(count):
+            ours, theirs = spawn.Pipe()
+            args = rank, count, store.as_uri(), dict(environment), timeout, theirs
+            self._processes.append(spawn.Process(target=_serve, args=args, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def outcomes(self, function, *args):
+        """Each rank's result, or its Failure."""
+        for pipe in self._pipes:
+            pipe.send((function.__code__.co_filename, function.__name__, args))
+        return [_receive(pipe) for pipe in self._pipes]
+
+    def run(self, function, *args):
+        results = self.outcomes(function, *args)
+        for rank, result in enumerate(results):
+            assert not isinstance(result, Failure), f"rank {rank}: {result.trace}"
+        return results
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+class Failure:
+    def __init__(self, kind, message, trace=""):
+        self.kind, self.message, self.trace = kind, message, trace or message
+
+
+def _receive(pipe):
+    try:
+        return pipe.recv() if pipe.poll(PATIENCE) else Failure("hang", "it gave no answer")
+    except (EOFError, ConnectionError):
+        return Failure("death", "its process ended")
+
+
+def _serve(rank, count, store, environment, timeout, pipe):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    limit = datetime.timedelta(seconds=timeout)
+    dist.init_process_group("gloo", store, limit, count, rank)
+    while True:
+        path, name, args = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            pipe.send(
+                getattr(importlib.import_module(f"distributed.{Path(path).stem}"), name)(*args)
+            )
+        except Exception as error:  # noqa: BLE001
+            pipe.send(Failure(type(error).__name__, str(error), traceback.format_exc()))
