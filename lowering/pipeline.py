@@ -25,6 +25,7 @@ from torch_tilescale.lowering.passes.conversions import convert_conflicts
 from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.gemms import classify_gemms, fit_gemms
+from torch_tilescale.lowering.passes.interleave import interleave_copies
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.lone_elements import share_indexed_fragments
 from torch_tilescale.lowering.passes.materialize import materialize
@@ -94,6 +95,7 @@ SCHEDULING: tuple[Pass, ...] = (
     materialize,  # only role branches, tile loops and handshakes remain around the operations
     select_instructions,  # operations are blocks of primitives
     synchronize,  # waits, fences and barriers order the blocks
+    interleave_copies,  # cp.async copies stand among the instructions of the gemm after them
     overlap_launch,  # under dependent launch, each role waits for the previous kernel
 )
 PASSES = ANALYSES + SCHEDULING

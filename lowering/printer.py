@@ -233,7 +233,8 @@ class _Printer:
         kind = tirx.ForKind.UNROLLED if loop.kind == "unroll" else tirx.ForKind.SERIAL
         index = self._bind(loop.var)
         body = self._sequence(self._body(loop.body))
-        return [*setup, tirx.For(index, start, stop - start, kind, body, step=step)]
+        notes = {"disable_unroll": True} if loop.kind == "rolled" else {}
+        return [*setup, tirx.For(index, start, stop - start, kind, body, None, notes, step=step)]
 
 
 def _without_unused_lets(body: Body, used: set[Var]) -> Body:

@@ -62,6 +62,16 @@ TS_DEVICE void cp_async(void* dst, const void* src, int valid_bytes) {
                : "memory");
 }
 
+// If `wanted`, copies all 16 bytes to `further_bytes` past `dst`, or zeros unless `inside`. A count of
+// bytes would cost five more instructions.
+TS_DEVICE void cp_async_whole(void* dst, int further_bytes, const void* src, bool inside, bool wanted) {
+  asm volatile(
+      "{ .reg .pred ignored, wanted; setp.eq.b32 ignored, %2, 0; setp.ne.b32 wanted, %3, 0;\n"
+      "  @wanted cp.async.cg.shared.global [%0], [%1], 16, ignored; }" ::"r"(shared_address(dst) + further_bytes),
+      "l"(src), "r"(int(inside)), "r"(int(wanted))
+      : "memory");
+}
+
 // One arrival on `barrier`, once this thread's earlier cp_async copies have landed.
 TS_DEVICE void cp_async_arrive(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");

@@ -6,15 +6,17 @@
 
 namespace ts {
 
-// Lanes 8j to 8j+7 give the aligned rows of matrix j. `Transposed` suits only 16-bit values.
-template <int Count, bool Transposed> TS_DEVICE void ldmatrix(uint* m, const void* row) {
+// Lanes 8j to 8j+7 give the aligned rows of matrix j, which lie `further_bytes` past `row`.
+// `Transposed` suits only 16-bit values.
+template <int Count, bool Transposed> TS_DEVICE void ldmatrix(uint* m, const void* row, int further_bytes) {
+  const uint address = shared_address(row) + further_bytes;
 #define TS_LDMATRIX(form)                                                                                   \
   if constexpr (Count == 2)                                                                                 \
     asm volatile("ldmatrix.sync.aligned.m8n8.x2" form ".shared.b16 {%0, %1}, [%2];"                         \
-                 : "=r"(m[0]), "=r"(m[1]) : "r"(shared_address(row)) : "memory");                           \
+                 : "=r"(m[0]), "=r"(m[1]) : "r"(address) : "memory");                                       \
   else                                                                                                      \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"                 \
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(row)) : "memory")
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(address) : "memory")
   if constexpr (Transposed) {
     TS_LDMATRIX(".trans");
   } else {

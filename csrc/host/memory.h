@@ -26,6 +26,11 @@ template <int Bytes> void load_vector(void* dst, const void* src, bool wanted) {
 template <typename T> void widen_pair(float* dst, const T* pair) { dst[0] = float(pair[0]), dst[1] = float(pair[1]); }
 
 TS_EXPORT void cp_async(void* dst, const void* src, int valid_bytes);
+
+inline void cp_async_whole(void* dst, int further_bytes, const void* src, bool inside, bool wanted) {
+  if (wanted) cp_async(static_cast<uchar*>(dst) + further_bytes, src, inside ? 16 : 0);
+}
+
 TS_EXPORT void cp_async_arrive(uint64_t* barrier);
 TS_EXPORT void cp_async_wait_all();
 TS_EXPORT void cp_async_commit();

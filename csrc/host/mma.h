@@ -12,9 +12,9 @@ TS_EXPORT void ldmatrix(uint* m, const void* row, int count, bool transposed);
 TS_EXPORT void mma(void* d, const uint* a, const uint* b, Operand a_type, Operand b_type);
 }  // namespace host
 
-template <int Count, bool Transposed> void ldmatrix(uint* m, const void* row) {
+template <int Count, bool Transposed> void ldmatrix(uint* m, const void* row, int further_bytes) {
   static_assert(Count == 2 || Count == 4, "ldmatrix loads 2 or 4 matrices here");
-  host::ldmatrix(m, row, Count, Transposed);
+  host::ldmatrix(m, static_cast<const uchar*>(row) + further_bytes, Count, Transposed);
 }
 
 template <int Count> void round_to_tf32(uint* words) {

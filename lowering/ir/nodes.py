@@ -285,14 +285,15 @@ class Parallel(Stmt):
 
 @dataclass(frozen=True, eq=False)
 class For(Stmt):
-    """`stages` is how many versions a pipelined loop asks for; None leaves it to the compiler."""
+    """`stages` is how many versions a pipelined loop asks for; None leaves it to the compiler.
+    A "rolled" loop is one that NVRTC must not unroll."""
 
     var: Var
     start: Expr
     stop: Expr
     body: Body
     step: Expr = field(default_factory=lambda: scalar.const(1))
-    kind: Literal["serial", "unroll", "pipelined"] = "serial"
+    kind: Literal["serial", "unroll", "pipelined", "rolled"] = "serial"
     stages: int | None = None
 
 

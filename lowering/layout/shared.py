@@ -42,6 +42,11 @@ class SharedLayout:
     def slab_columns(self) -> int:
         return self.swizzle // self.element_bytes or self.shape[-1]
 
+    @property
+    def row_bytes(self) -> int:
+        """The distance between rows. It holds despite the swizzle, for every eighth one."""
+        return self.slab_columns * self.element_bytes
+
     def plain_offset(self, indices: Sequence[Any]) -> Any:
         """An element's offset before swizzling, which is what descriptors and TMA are given."""
         indices, shape = list(indices), list(self.shape)

@@ -43,6 +43,7 @@ from torch_tilescale.lowering.select.parallel import lower_parallel
 from torch_tilescale.lowering.select.reduce import lower_reduce
 from torch_tilescale.lowering.select.scan import lower_scan
 from torch_tilescale.lowering.select.site import Needs, Site
+from torch_tilescale.lowering.select.streams import lower_stream
 from torch_tilescale.lowering.select.wgmma import lower_gemm
 
 
@@ -176,7 +177,8 @@ def _lower_copy(site: Site, copy: Copy, accesses: list[Access]) -> Body:
         if site.placed.asynchronous and site.program.machine.is_portable:
             # The verifier has checked that the loads of one span write different parts.
             accesses = [replace(a, by="apart") if a.buffer == dst.name else a for a in accesses]
-        return _block(site, copy, vectors.lower_cp_async(site, copy) + wait, accesses)
+        lower = lower_stream if site.program.machine.is_portable else vectors.lower_cp_async
+        return _block(site, copy, lower(site, copy) + wait, accesses)
     if is_staged(copy, site.layouts):
         staging = Access(staging_name(site.role.name), writes=True, by="apart")
         accesses = [a for a in accesses if a.buffer != dst.name or copy.engine != "tma"]

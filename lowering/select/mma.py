@@ -1,5 +1,6 @@
 """Gemms that each warp runs alone and at once: by mma.sync, or in full precision by FMA."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,6 +20,11 @@ from torch_tilescale.lowering.select.wgmma import PTX_TYPES, words
 _SIDE, _WORD_BYTES = 8, 4
 _A_MATRICES, _B_MATRICES = 4, 2
 
+# An index along M or N, and one along K.
+_Place = tuple[Expr, Expr]
+# Where a matrix with this number starts.
+_Corner = Callable[[Expr], _Place]
+
 
 class _SharedOperand:
     """A or B, indexed by its `outer` dimension, M or N, and then by K."""
@@ -36,25 +42,27 @@ class _SharedOperand:
     def element(self, outer: Expr, depth: Expr) -> Expr:
         return self._site.flat(self._tile).load(self._offset(outer, depth))
 
-    def load(self, into: Buffer, start: Expr, count: int, corner: "_Corner") -> Body:
-        """Fills a word for each of `count` matrices, from word `start` of `into` on."""
+    def load(self, into: Buffer, start: Expr, count: int, base: _Place, corner: _Corner) -> Body:
+        """Fills a word for each of `count` matrices, from word `start` of `into` on. Their corners
+        count from `base`, which is the same in every lane."""
         site, lane = self._site, self._site.role.thread % WARP
         aligned = vector_width(site.program, site.bounds, self._region) == self._run
         if aligned and (self._tile.element_bytes == 2 or not self._rows_along_k):
             outer, depth = corner(lane // _SIDE % count)
-            row = (
-                (outer, depth + lane % _SIDE)
-                if self._rows_along_k
-                else (outer + lane % _SIDE, depth)
-            )
+            # Whole matrices of rows leave the swizzle as it is, so they become an immediate.
+            if self._rows_along_k:
+                row, further = (outer + base[0], depth + lane % _SIDE), base[1]
+            else:
+                row, further = (outer + lane % _SIDE, depth + base[1]), base[0]
             address = site.flat(self._tile).address(self._offset(*row))
+            distance = site.bounds.simplify(further * self._tile.shared_layout.row_bytes)
             primitive = f"ldmatrix<{count}, {str(self._rows_along_k).lower()}>"
-            body: Body = (do(primitive, self.words(into, start), address),)
+            body: Body = (do(primitive, self.words(into, start), address, distance),)
         else:  # ldmatrix reads aligned rows, and transposes only 16-bit values.
             in_word = _WORD_BYTES // self._tile.element_bytes
 
             def one(index: Expr) -> list[Stmt]:
-                outer, depth = corner(index // in_word)
+                outer, depth = map(operator.add, base, corner(index // in_word))
                 value = self.element(
                     outer + lane // 4, depth + lane % 4 * in_word + index % in_word
                 )
@@ -71,10 +79,6 @@ class _SharedOperand:
     def registers(self, name: str, count: int) -> Buffer:
         elements = count * _WORD_BYTES // self._tile.element_bytes
         return self._site.temporary(f"{self._tile.name}.{name}{count}", elements, self._tile.dtype)
-
-
-# The first M or N, and the first K, of a matrix with this number.
-_Corner = Callable[[Expr], tuple[Expr, Expr]]
 
 
 def lower_warp_gemm(site: Site, gemm: Gemm) -> Body:
@@ -106,6 +110,7 @@ class _Mma:
         self._pieces = warp_columns(self._layout) // MMA_COLUMNS
         assert self._pieces, "a gemm fixes the layout of its result"
         self._strips = self._layout.registers // PIECE_REGISTERS // self._pieces
+        self._first_row, self._first_column = self._layout.element(site.role.warp * WARP, 0)
         self._a = _SharedOperand(site, gemm.a, gemm.transpose_a)
         self._b = _SharedOperand(site, gemm.b, not gemm.transpose_b)
         self._at_once = 2 - self._pieces % 2  # One ldmatrix can serve two pieces.
@@ -116,8 +121,9 @@ class _Mma:
     def _register(self, strip: Expr | int, piece: Expr | int) -> Expr:
         return scalar.lift((strip * self._pieces + piece) * PIECE_REGISTERS)
 
-    def _corner(self, strip: Expr | int, piece: Expr | int) -> list[Expr]:
-        return self._layout.element(self._site.role.warp * WARP, self._register(strip, piece))
+    def _distance(self, strip: Expr | int, piece: Expr | int) -> list[Expr]:
+        """The rows and columns from a warp's first piece to this one."""
+        return self._layout.element_of_first(self._register(strip, piece))
 
     def _step(self, step: Expr) -> Body:
         site, gemm, half = self._site, self._gemm, self._gemm.depth // 2
@@ -127,8 +133,6 @@ class _Mma:
         kinds = ", ".join(f"ts::Operand::{PTX_TYPES[r.buffer.dtype]}" for r in (gemm.a, gemm.b))
 
         def columns(group: Expr) -> Body:
-            _, first = self._corner(0, group * self._at_once)
-
             def multiply(index: Expr) -> list[Stmt]:
                 strip, piece = index % self._strips, index // self._strips
                 register = self._register(strip, group * self._at_once + piece)
@@ -140,7 +144,8 @@ class _Mma:
                 right,
                 scalar.const(0),
                 self._at_once * _B_MATRICES,
-                lambda matrix: (first + matrix // 2 * _SIDE, depth + matrix % 2 * half),
+                (self._distance(0, group * self._at_once)[1], depth),
+                lambda matrix: (self._first_column + matrix // 2 * _SIDE, matrix % 2 * half),
             )
             count = self._strips * self._at_once
             return Declare(right), *load_b, *repeat(count, multiply, "piece", site.bounds)
@@ -156,12 +161,13 @@ class _Mma:
         held = a.registers("rows", self._strips * _A_MATRICES)
 
         def load(strip: Expr) -> Body:
-            top, depth, half = self._corner(strip, 0)[0], step * gemm.depth, gemm.depth // 2
+            half = gemm.depth // 2
             return a.load(
                 held,
                 strip * _A_MATRICES,
                 _A_MATRICES,
-                lambda matrix: (top + matrix % 2 * _SIDE, depth + matrix // 2 * half),
+                (self._distance(strip, 0)[0], step * gemm.depth),
+                lambda matrix: (self._first_row + matrix % 2 * _SIDE, matrix // 2 * half),
             )
 
         body = Declare(held), *repeat(self._strips, load, "strip", site.bounds)

@@ -92,7 +92,6 @@ def test_the_tensor_cores_truncate_and_a_load_can_round(device, to_tf32):
     [
         (E4M3, E4M3, 48, {}, "multiples of 16, 8 and 32"),
         (E4M3, torch.half, 64, {}, "a is float8_e4m3fn and b is float16"),
-        (torch.float, torch.float, 64, {"tf32": False}, "Pass tf32=True"),
         (torch.half, torch.half, 64, {"to_tf32": True}, "to_tf32 is for a copy from a float32"),
     ],
 )

@@ -314,11 +314,6 @@ def small_product(X, n):
     T.gemm(*tiles(a=(24, 64), c=(24, 64)))  # here
 
 
-@mistake("two float16 or two bfloat16 operands")
-def product_of_floats(X, n):
-    T.gemm(*tiles(dtype=T.float32))  # here
-
-
 @mistake("cannot stand inside another")
 def nested_kernel(X, n):
     with T.Kernel(1):  # here
