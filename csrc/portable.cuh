@@ -11,6 +11,12 @@ template <typename To, typename From> TS_DEVICE To from_bits(From bits) {
   return both.to;
 }
 
+// Stores one of the narrow values in a wider element. Only bytes may alias another type.
+template <typename T> TS_DEVICE void store_part(void* element, int part, T value) {
+  for (int byte = 0; byte < int(sizeof(T)); ++byte)
+    static_cast<uchar*>(element)[part * sizeof(T) + byte] = reinterpret_cast<const uchar*>(&value)[byte];
+}
+
 // PTX has these only for float, where the overloads are single instructions.
 template <typename T> TS_DEVICE T max_or_nan(T a, T b) { return a != a || b != b ? a + b : max(a, b); }
 template <typename T> TS_DEVICE T min_or_nan(T a, T b) { return a != a || b != b ? a + b : min(a, b); }

@@ -9,6 +9,7 @@
 #include "device/thread.cuh"
 #include "device/mbarrier.cuh"
 #include "device/memory.cuh"
+#include "device/atomic.cuh"
 #include "device/cluster.cuh"
 #include "device/launch_control.cuh"
 #include "device/dependent_launch.cuh"
@@ -18,3 +19,4 @@
 #endif
 
 #include "portable.cuh"
+#include "atomic_updates.cuh"

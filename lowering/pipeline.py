@@ -26,22 +26,29 @@ from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.gemms import classify_gemms, fit_gemms
 from torch_tilescale.lowering.passes.interleave import interleave_copies
+from torch_tilescale.lowering.passes.hand_roles import assign_roles
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.lone_elements import share_indexed_fragments
 from torch_tilescale.lowering.passes.materialize import materialize
+from torch_tilescale.lowering.passes.meetings import check_meetings, hoist_meetings
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.reducers import expand_reducers
 from torch_tilescale.lowering.passes.resources import fit_resources
 from torch_tilescale.lowering.passes.select import select_instructions
-from torch_tilescale.lowering.passes.signals import expand_multicasts, expose_buffers
+from torch_tilescale.lowering.passes.signals import (
+    expand_multicasts,
+    expose_buffers,
+    settle_async_loads,
+)
 from torch_tilescale.lowering.passes.slices import unslice_fragments
 from torch_tilescale.lowering.passes.storage import arrange_storage
 from torch_tilescale.lowering.passes.synchronize import synchronize
 from torch_tilescale.lowering.passes.target import check_target
 from torch_tilescale.lowering.printer import print_cuda
 from torch_tilescale.lowering.schedule.ranking import Ranker
+from torch_tilescale.lowering.schedule.resolve import resolve
 from torch_tilescale.lowering.schedule.verify import verify
 from torch_tilescale.lowering.sizes import Size
 
@@ -61,7 +68,7 @@ def choose_schedule(program: Program) -> Program:
 
 def verify_schedule(program: Program) -> Program:
     assert program.schedule is not None
-    plan = verify(outline_of(program), program.schedule)
+    plan = (resolve if program.by_hand else verify)(outline_of(program), program.schedule)
     threads = {
         node.id: range(role.warps_lo * WARP, (role.warps_lo + role.team_warps) * WARP)
         for name, role in plan.roles.items()
@@ -74,6 +81,10 @@ def verify_schedule(program: Program) -> Program:
 ANALYSES: tuple[Pass, ...] = (
     check,  # shapes, types and regions are sound
     check_target,  # the target has what the program uses
+    check_meetings,  # as many threads reach each barrier and shuffle as it needs
+    assign_roles,  # branches that give tile operations to some warps are the roles of a schedule
+    hoist_meetings,  # all of a role's threads reach each T.sync_threads
+    settle_async_loads,  # TMA can run each load that signals a barrier
     expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
     expose_buffers,  # the program's own synchronization lists what it may be guarding

@@ -46,7 +46,10 @@ def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> tuple[str, S
     text = text.replace("void ", f"void {bounds} ", 1)
     text = re.sub(rf"{_COMMENT}\((\d+)\);", lambda m: f"// {printer.comments[int(m[1])]}", text)
     text = re.sub(r"\b(\w+)_ptr\b", lambda m: m[1] if m[1] in printer.arrays else m[0], text)
-    text = "\n\n".join(['#include "tilescale.cuh"', *program.helpers, text.strip()]) + "\n"
+    text = (
+        "\n\n".join(['#include "tilescale.cuh"', *program.sources, *program.helpers, text.strip()])
+        + "\n"
+    )
     return take_marks(text, printer.places)
 
 

@@ -95,7 +95,4 @@ TS_DEVICE void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
 // Orders this thread's shared-memory accesses before those of TMA and wgmma.
 TS_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-TS_DEVICE void atomic_add(float* address, float value) { atomicAdd(address, value); }
-TS_DEVICE void atomic_add(int* address, int value) { atomicAdd(address, value); }
-
 }  // namespace ts

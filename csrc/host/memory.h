@@ -39,7 +39,4 @@ template <int Pending> void cp_async_wait() { host::cp_async_wait(Pending); }
 TS_EXPORT void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3);
 TS_EXPORT void fence_proxy_async();
 
-TS_EXPORT void atomic_add(float* address, float value);
-TS_EXPORT void atomic_add(int* address, int value);
-
 }  // namespace ts

@@ -10,6 +10,7 @@ TS_EXPORT void named_barrier(int id, int threads, bool waits);
 TS_EXPORT void grow_registers(int count);
 TS_EXPORT void shrink_registers(int count);
 TS_EXPORT void count_loop_step();
+TS_EXPORT void print(const char* format, ...);
 TS_EXPORT uint64_t shuffle_xor(uint64_t bits, int mask);
 }  // namespace host
 
@@ -44,6 +45,8 @@ template <int Count> void grow_registers() { host::grow_registers(Count); }
 template <int Count> void shrink_registers() { host::shrink_registers(Count); }
 
 TS_EXPORT void fail(const char* message, const char* function);
+
+template <typename... Args> void print(const char* format, Args... args) { host::print(format, args...); }
 
 // Orders events within a cluster. It does not measure time.
 TS_EXPORT int64_t clock();

@@ -7,6 +7,7 @@
 #include "thread.h"
 #include "mbarrier.h"
 #include "memory.h"
+#include "atomic.h"
 #include "cluster.h"
 #include "launch_control.h"
 #include "dependent_launch.h"

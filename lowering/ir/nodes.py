@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Engine = Literal["tma", "cp_async", "sync"]
 # A NaN loses to a number in "max" and "min", and wins in their other forms.
 Operator = Literal["sum", "max", "min", "max_or_nan", "min_or_nan", "and", "or", "xor"]
+Order = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 # The primitive that reads a TryCancel's answer.
 CANCELLED_BLOCK = "cancelled_block"
 
@@ -229,12 +230,58 @@ class Multicast(Signalling):
 
 
 @dataclass(frozen=True, eq=False)
+class AsyncLoad(Signalling):
+    """A TMA load that counts its bytes on `barrier`. If `alone`, one thread reaches it."""
+
+    src: Region
+    dst: Region
+    barrier: Region
+    alone: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Meeting(Signalling):
+    """The roles of a program that is specialized by hand all wait for each other."""
+
+
+@dataclass(frozen=True, eq=False)
 class TryCancel(Signalling):
     """Asks for the work of a cluster that has not started. The answer lands in `dst`."""
 
     dst: Region
     barrier: Region
     multicast: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Sync(Stmt):
+    """The threads of one role meet. The program may say how many `threads` reach it."""
+
+    threads: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RegisterBudget(Stmt):
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke(Stmt):
+    """Each thread calls a function, and keeps any `result` in a register. A region among `args`
+    stands for its address, through which the call may change the `written` buffers. An atomic with
+    an `order` counts as reading and writing the `exposed` tensors, which it may be guarding."""
+
+    name: str
+    args: tuple[Expr | Region | str, ...]
+    kind: Literal["atomic", "warp", "print", "extern"]
+    written: tuple[Buffer, ...] = ()
+    result: Buffer | None = None
+    order: Order = "relaxed"
+    exposed: tuple[Buffer, ...] = ()
+
+    @property
+    def addresses(self) -> list[Region]:
+        return [arg for arg in self.args if isinstance(arg, Region)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -400,7 +447,8 @@ class Comment(Stmt):
 @dataclass(frozen=True, eq=False)
 class Program:
     """A kernel at any stage. Tracing fills the fields down to the schedule, and passes the rest.
-    `barriers` gives the arrival counts of the program's own mbarriers."""
+    `barriers` gives the arrival counts of the program's own mbarriers, and `sources` its own CUDA.
+    If it is specialized `by_hand`, it orders its roles itself."""
 
     name: str
     params: tuple[Buffer | Var, ...]
@@ -415,6 +463,7 @@ class Program:
     cluster_dims: tuple[int, ...] = ()
     blocks_per_sm: int | None = None
     barriers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()
     arch: str = H100.arch
     dependent_launch: DependentLaunch = "off"
     written_layouts: Mapping[str, tuple[FragmentLayout, Location | None]] = field(
@@ -423,6 +472,7 @@ class Program:
 
     schedule: WSSchedule | None = None
     schedule_where: Location | None = None
+    by_hand: bool = False
     unaligned: frozenset[str] = frozenset()
     copied: frozenset[str] = frozenset()
     plan: Plan | None = None

@@ -186,18 +186,25 @@ _ARRAY_OPERATORS: dict[type, Callable[..., Any]] = {
     tirx.BitwiseAnd: np.bitwise_and,
     tirx.RShift: np.right_shift,
     tirx.LShift: np.left_shift,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.GT: np.greater,
+    tirx.GE: np.greater_equal,
+    tirx.EQ: np.equal,
+    tirx.NE: np.not_equal,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+    tirx.Not: np.logical_not,
 }
 
 
 def tabulate(expr: Expr, values: Mapping[Var, Any]) -> Any:
-    """Evaluate an index over arrays of its variables' values. None if it needs anything else."""
+    """Evaluate an index or a test over arrays of its variables. None if it needs anything else."""
     if (value := as_int(expr)) is not None:
         return value
     if isinstance(expr, tirx.Var):
         return values.get(expr)
     if type(expr) not in _ARRAY_OPERATORS:
         return None
-    left, right = (tabulate(operand, values) for operand in operands(expr))
-    if left is None or right is None:
-        return None
-    return _ARRAY_OPERATORS[type(expr)](left, right)
+    arrays = [tabulate(operand, values) for operand in operands(expr)]
+    return None if any(a is None for a in arrays) else _ARRAY_OPERATORS[type(expr)](*arrays)

@@ -76,6 +76,8 @@ def show_value(value: Any) -> str:
         return f"{value.buffer.name}[{', '.join(parts)}]"
     if isinstance(value, Buffer):
         return value.name
+    if isinstance(value, str) and not value.isprintable():
+        return repr(value)
     if isinstance(value, Access):
         return f"{value.by} {'write' if value.writes else 'read'} {value.buffer}"
     if isinstance(value, tuple):
@@ -137,6 +139,7 @@ def show(program: Program) -> str:
     lines += [f"{program.blocks_per_sm} blocks a multiprocessor"] * bool(program.blocks_per_sm)
     lines += [f"for {program.arch}"] * (program.arch != H100.arch)
     lines += [f"dependent launch {program.dependent_launch}"] * (program.dependent_launch != "off")
+    lines += [f"source {source!r}" for source in program.sources]
     lines += [f"barriers {name}: {counts}" for name, counts in program.barriers.items()]
     lines += [f"layout {name}: {layout}" for name, (layout, _) in program.written_layouts.items()]
     for buffer in program.buffers.values():

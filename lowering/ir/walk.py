@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import (
+    AsyncLoad,
     Body,
     Buffer,
     ClusterReduce,
@@ -14,6 +15,7 @@ from torch_tilescale.lowering.ir.nodes import (
     For,
     Gemm,
     If,
+    Invoke,
     Let,
     Multicast,
     Reduce,
@@ -29,6 +31,7 @@ from torch_tilescale.lowering.ir.nodes import (
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 
 _S = TypeVar("_S", bound=Stmt)
+FILLED_FROM_OUTSIDE = (RemoteCopy, Multicast, AsyncLoad, TryCancel)
 _BODIES = ("body", "otherwise")
 _BINDERS = ("var", "axes", "thread", "warp")
 
@@ -76,6 +79,8 @@ def expressions(stmt: Stmt) -> list[Expr]:
 
 
 def regions(stmt: Stmt) -> list[Region]:
+    if isinstance(stmt, Invoke):
+        return stmt.addresses
     return [value for value in vars(stmt).values() if isinstance(value, Region)]
 
 
@@ -158,11 +163,13 @@ def own_reads(stmt: Stmt) -> set[str]:
             names.add(stmt.c.buffer.name)
     elif isinstance(stmt, Store) and stmt.atomic:
         names.add(stmt.buffer.name)
+    elif isinstance(stmt, Invoke):
+        names |= {buffer.name for buffer in (*stmt.exposed, *(r.buffer for r in stmt.addresses))}
     elif isinstance(stmt, ClusterReduce):
         names |= own_writes(stmt)
     elif isinstance(stmt, Signalling):
         names |= own_writes(stmt)
-        if isinstance(stmt, (RemoteCopy, Multicast)):
+        if isinstance(stmt, (RemoteCopy, Multicast, AsyncLoad)):
             names.add(stmt.src.buffer.name)
     return names
 
@@ -175,14 +182,19 @@ def target(stmt: Stmt) -> Region | None:
         return stmt.c
     if isinstance(stmt, Store):
         return Region(stmt.buffer, stmt.indices, (1,) * len(stmt.indices))
+    if isinstance(stmt, Invoke):  # Of several, a tensor matters most.
+        written = (region for region in stmt.addresses if region.buffer in stmt.written)
+        return max(written, key=lambda region: region.buffer.space == "global", default=None)
     return None
 
 
 def own_writes(stmt: Stmt) -> set[str]:
     if isinstance(stmt, ClusterReduce):
         return {fragment.name for fragment in stmt.fragments}
+    if isinstance(stmt, Invoke):
+        return {buffer.name for buffer in (*stmt.written, *stmt.exposed, stmt.result) if buffer}
     if isinstance(stmt, Signalling):
-        filled = [stmt.dst.buffer] if isinstance(stmt, (RemoteCopy, Multicast, TryCancel)) else []
+        filled = [stmt.dst.buffer] if isinstance(stmt, FILLED_FROM_OUTSIDE) else []
         return {buffer.name for buffer in (*stmt.exposed, *filled)}
     region = target(stmt)
     return {region.buffer.name} if region else set()

@@ -9,6 +9,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.nodes import (
     CANCELLED_BLOCK,
+    AsyncLoad,
     Body,
     ClusterBarrier,
     ClusterReduce,
@@ -27,6 +28,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Signalling,
     Stmt,
     Store,
+    Sync,
     TryCancel,
     While,
 )
@@ -37,7 +39,7 @@ from torch_tilescale.lowering.passes.gemms import check_gemm
 
 TILE_OPERATIONS = (
     *(Copy, Fill, Gemm, Scan, Reduce, Parallel),
-    *(ClusterReduce, ClusterBarrier, RemoteCopy, Multicast),
+    *(ClusterReduce, ClusterBarrier, RemoteCopy, Multicast, AsyncLoad),
 )
 
 
@@ -65,20 +67,18 @@ def _check_body(
 ) -> None:
     """`taken` gives the values that loop indices are sure to have at each of these statements."""
     for stmt in body:
-        if in_parallel and isinstance(stmt, (*TILE_OPERATIONS, Signalling)):
+        if in_parallel and isinstance(stmt, (*TILE_OPERATIONS, Signalling, Sync)):
             raise ProgramError("A T.Parallel loop can hold only scalar statements.", stmt.where)
         certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
         for region in walk.regions(stmt) + _elements(program, stmt):
             _check_inside(bounds, stmt, region, certain)
         _check_target(program, stmt)
-        if isinstance(stmt, (Copy, Scan, RemoteCopy)):
+        if isinstance(stmt, (Copy, Scan, RemoteCopy, AsyncLoad)):
             _check_copy(stmt)
         elif isinstance(stmt, Gemm):
             check_gemm(stmt)
         elif isinstance(stmt, Reduce):
             _check_reduce(stmt)
-        if isinstance(stmt, (Store, Copy)) and stmt.atomic:
-            _check_atomic(stmt)
         parallel = in_parallel or isinstance(stmt, Parallel)
         _check_body(program, bounds, walk.children(stmt), parallel, _taken_inside(stmt, taken))
 
@@ -143,7 +143,7 @@ def _reads_an_answer(expr: Expr) -> bool:
     return any(getattr(call.args[0], "value", "") == f"ts::{CANCELLED_BLOCK}" for call in calls)
 
 
-def _check_copy(stmt: Copy | Scan | RemoteCopy) -> None:
+def _check_copy(stmt: Copy | Scan | RemoteCopy | AsyncLoad) -> None:
     src, dst = stmt.src, stmt.dst
     if src.shape != dst.shape:
         raise ProgramError(
@@ -173,16 +173,4 @@ def _check_reduce(reduce: Reduce) -> None:
             f"Reducing {src.buffer.name}{src.extents} along dimension {dim} needs another tile of "
             f"shape {kept}, with or without that 1, and got {dst.buffer.name}{dst.extents}.",
             reduce.where,
-        )
-
-
-def _check_atomic(stmt: Store | Copy) -> None:
-    buffer = stmt.buffer if isinstance(stmt, Store) else stmt.dst.buffer
-    if isinstance(stmt, Copy) and stmt.src.buffer.space != "fragment":
-        raise ProgramError("T.atomic_add adds a number or a fragment.", stmt.where)
-    if buffer.space not in ("global", "shared") or buffer.dtype not in ("float32", "int32"):
-        raise ProgramError(
-            f"T.atomic_add needs global or shared float32 or int32, and {buffer.name} is "
-            f"{buffer.space} {buffer.dtype}.",
-            stmt.where,
         )

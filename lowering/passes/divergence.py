@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from torch_tilescale.lowering.errors import ProgramError
-from torch_tilescale.lowering.ir import walk
+from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.names import GivenId
 from torch_tilescale.lowering.ir.nodes import (
+    AsyncLoad,
     Await,
     Body,
     Copy,
@@ -18,7 +19,7 @@ from torch_tilescale.lowering.ir.nodes import (
     TryCancel,
     While,
 )
-from torch_tilescale.lowering.ir.scalar import Var, tirx
+from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.ir.show import show_value
 from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
@@ -38,14 +39,14 @@ def seal_divergence(variation: Variation, thread: Var, body: Body) -> Body:
             )
         if THREAD not in variation.of(walk.expressions(stmt)):
             return walk.map_bodies(stmt, lambda inner: seal_divergence(variation, thread, inner))
-        if _is_collective(stmt):
+        if is_collective(stmt):
             raise ProgramError(
                 "The threads do this together, so its operands cannot differ between them.",
                 stmt.where,
             )
         if not isinstance(stmt, (If, For, While)):
             return stmt
-        _check_private_work(stmt, _picks_one_thread(variation, thread, stmt))
+        _check_private_work(variation, stmt, picks_one_thread(variation, thread, stmt))
         name = walk.unguard(stmt)[1].id
         inner = walk.transform((stmt,), lambda s: [replace(s, id=None)])
         return Group(inner, divergent=True, id=name, where=stmt.where)
@@ -68,7 +69,9 @@ def _side_by_side(body: Body) -> Body:
     return tuple(joined)
 
 
-def _is_collective(stmt: Stmt) -> bool:
+def is_collective(stmt: Stmt) -> bool:
+    if isinstance(stmt, AsyncLoad):
+        return not stmt.alone
     regions = walk.regions(stmt)
     by_one_thread = any(region.buffer.space == "local" for region in regions) or (
         isinstance(stmt, Copy)
@@ -77,30 +80,32 @@ def _is_collective(stmt: Stmt) -> bool:
     return isinstance(stmt, TILE_OPERATIONS) and not by_one_thread
 
 
-def _picks_one_thread(variation: Variation, thread: Var, stmt: Stmt) -> bool:
+def picks_one_thread(variation: Variation, thread: Var, stmt: Stmt) -> bool:
     if not isinstance(stmt, If) or stmt.otherwise or not isinstance(stmt.condition, tirx.EQ):
         return False
     return thread.same_as(stmt.condition.a) and THREAD not in variation.of([stmt.condition.b])
 
 
-def _check_private_work(branch: Stmt, one_thread: bool) -> None:
+def _check_private_work(variation: Variation, branch: Stmt, one_thread: bool) -> None:
     """No barrier can stand where only some threads pass, so they must not exchange data there."""
-    stores: dict[str, set[str]] = {}
+    stores: dict[str, list[tuple[Expr, ...]]] = {}
     for stmt in walk.walk(walk.children(branch)):
-        if _is_collective(stmt):
+        if is_collective(stmt):
             raise ProgramError(
                 "All the threads do a tile operation together, but only some reach this one.",
                 branch.where,
                 stmt.where,
             )
         if (region := walk.target(stmt)) and region.buffer.space == "shared":
-            stores.setdefault(region.buffer.name, set()).add(show_value(region.origin))
+            stores.setdefault(region.buffer.name, []).append(region.origin)
+    exprs = [expr for stmt in walk.walk([branch]) for expr in walk.expressions(stmt)]
+    differing = {v for expr in exprs for v in scalar.variables(expr) if THREAD in variation.of([v])}
     ordered = one_thread or any(isinstance(stmt, Await) for stmt in walk.walk([branch]))
     for stmt in () if ordered else walk.walk(walk.children(branch)):
         read = [(load.source.name, tuple(load.indices)) for load in walk.own_loads(stmt)]
         read += [(stmt.src.buffer.name, stmt.src.origin)] if isinstance(stmt, Copy) else []
         for name, indices in read:
-            if stores.get(name, set()) - {show_value(indices)}:
+            if any(_may_cross(origin, indices, differing) for origin in stores.get(name, ())):
                 raise ProgramError(
                     f"Threads exchange {name} inside a block that only some of them run, where no "
                     "barrier can stand.",
@@ -110,7 +115,21 @@ def _check_private_work(branch: Stmt, one_thread: bool) -> None:
                 )
 
 
+def _may_cross(stored: tuple[Expr, ...], read: tuple[Expr, ...], differing: set[Var]) -> bool:
+    """Whether a thread may read what another stores. The halves of a double buffer never do."""
+
+    def is_other_half(a: Expr, b: Expr) -> bool:
+        flips = isinstance(a, tirx.BitwiseXor) and scalar.as_int(a.b) and scalar.same(a.a, b)
+        return bool(flips) and not scalar.loads(b) and scalar.variables(b).isdisjoint(differing)
+
+    if show_value(stored) == show_value(read):
+        return False
+    return not any(
+        is_other_half(a, b) or is_other_half(b, a) for a, b in zip(stored, read, strict=True)
+    )
+
+
 def signals_by_hand(stmt: Stmt) -> bool:
     """Such threads may be waiting for each other, so no barrier may come between their steps."""
     inner = list(walk.walk([stmt]))
-    return any(isinstance(s, Signalling) for s in inner) and not any(map(_is_collective, inner))
+    return any(isinstance(s, Signalling) for s in inner) and not any(map(is_collective, inner))

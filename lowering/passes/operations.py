@@ -29,6 +29,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Signalling,
     Stmt,
     Store,
+    Sync,
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr
@@ -198,7 +199,7 @@ def _moved(src: Region, dst: Region, stmt: Stmt) -> list[Stmt]:
 
 
 def _describe(stmt: Stmt) -> str:
-    if isinstance(stmt, Signalling):
+    if isinstance(stmt, (Signalling, Sync)):
         return type(stmt).__name__.lower()
     if isinstance(stmt, For):
         return f"loop_{stmt.var.name}"

@@ -17,6 +17,8 @@ from torch_tilescale.lowering.ir.nodes import (
     For,
     Gemm,
     If,
+    Invoke,
+    Meeting,
     Parallel,
     Program,
     Reduce,
@@ -25,6 +27,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Signalling,
     Stmt,
     Store,
+    Sync,
     While,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
@@ -172,7 +175,9 @@ class _Outliner:
     def _is_per_thread(self, stmt: Stmt) -> bool:
         if any(self._program.thread in scalar.variables(e) for e in walk.expressions(stmt)):
             return True
-        if isinstance(stmt, Signal) or (isinstance(stmt, Store) and stmt.atomic):
+        if isinstance(stmt, (Signal, Invoke, Sync, Meeting)) or (
+            isinstance(stmt, Store) and stmt.atomic
+        ):
             return True
         if isinstance(stmt, Parallel):
             inner = [e for child in walk.walk(stmt.body) for e in walk.expressions(child)]

@@ -4,7 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import Body, For, Let, Parallel, Program, Stmt, TryCancel
+from torch_tilescale.lowering.ir.nodes import (
+    Body,
+    For,
+    Invoke,
+    Let,
+    Parallel,
+    Program,
+    Stmt,
+    TryCancel,
+)
 from torch_tilescale.lowering.ir.scalar import Expr
 
 THREAD = -1
@@ -29,11 +38,11 @@ class Variation:
         for number, axis in enumerate(program.block_axes):
             self._sources[axis.name] = set() if self._cluster_dims.get(axis) == 1 else {number}
         self._sources[program.thread.name] = {THREAD}
-        written = walk.writes(program.body)
+        self._axes, written = range(len(program.grid)), walk.writes(program.body)
         self._locals = {name for name, b in program.buffers.items() if b.space == "local"}
         alike = _multicast_answers(program) if in_cluster else set()
         for name in written - self._locals - alike:
-            self._sources[name] = set(range(len(program.grid)))
+            self._sources[name] = set(self._axes)
         while self._spread(program.body, set()):
             pass
 
@@ -65,9 +74,9 @@ class Variation:
             names = [stmt.var.name] if isinstance(stmt, (For, Let)) else []
             if isinstance(stmt, Parallel):
                 sources |= {THREAD}
-            if (region := walk.target(stmt)) and region.buffer.name in self._locals:
-                names = [region.buffer.name]
-            for name in names:
+            if isinstance(stmt, Invoke):
+                sources |= {THREAD, *self._axes}
+            for name in [*names, *walk.own_writes(stmt) & self._locals]:
                 changed |= not sources <= self._sources[name]
                 self._sources[name] |= sources
             changed |= self._spread(walk.children(stmt), sources)

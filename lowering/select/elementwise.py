@@ -12,12 +12,15 @@ from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     Fill,
     For,
+    Invoke,
     Stmt,
     Store,
+    Sync,
 )
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
 from torch_tilescale.lowering.select.index_checks import index_checks
+from torch_tilescale.lowering.select.invoke import lower_invoke, lower_sync
 from torch_tilescale.lowering.select.site import Site
 
 # Past this many rounds, a loop that indexes no registers is not unrolled.
@@ -63,6 +66,10 @@ class Scalars:
     def _statement(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Assert):
             return when(tirx.Not(self.value(stmt.condition)), [_failure(stmt)])
+        if isinstance(stmt, Invoke):
+            return lower_invoke(self._site, stmt, self.value, self._first_copy)
+        if isinstance(stmt, Sync):
+            return lower_sync(self._site, stmt)
         if not isinstance(stmt, Store):
             lowered = walk.map_operands(stmt, self.value)
             return (walk.map_bodies(lowered, self.body),)

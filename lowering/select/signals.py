@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import assign, do, rank_in_cluster, when
 from torch_tilescale.lowering.ir.nodes import (
+    AsyncLoad,
     Await,
     Body,
     Call,
     ClusterBarrier,
+    Copy,
     Declare,
+    Meeting,
     Multicast,
     Program,
     Region,
@@ -22,12 +26,14 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.fragment import coalesced
+from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.select import tma
 from torch_tilescale.lowering.select.elementwise import Scalars, for_each_run, is_first_copy
 from torch_tilescale.lowering.select.site import Site
 
 _LEAST_SENT_BYTES = 4
+_BLOCK_BARRIER = 0
 
 
 def initialize_barriers(program: Program) -> Body:
@@ -59,6 +65,11 @@ def lower_signalling(site: Site, stmt: Signalling) -> Body:
         return _remote_copy(site, stmt)
     if isinstance(stmt, Multicast):
         return _multicast(site, stmt)
+    if isinstance(stmt, AsyncLoad):
+        return _async_load(site, stmt)
+    if isinstance(stmt, Meeting):
+        threads = sum(role.warps for role in site.program.verified.roles.values()) * WARP
+        return (*_fence(site), do(f"NamedBarrier<{threads}>::sync", _BLOCK_BARRIER))
     if isinstance(stmt, Await):
         parity = Scalars(site).value(stmt.parity) & 1
         return (do("wait_or_trap", _address(site, stmt.barrier), parity),)
@@ -83,9 +94,11 @@ def _address(site: Site, region: Region, indices: list[Expr] | None = None) -> E
 
 
 def _fence(site: Site) -> Body:
-    """A signal may tell another block to overwrite one of our tiles through the async proxy."""
+    """A signal may tell another block to overwrite one of our tiles through the async proxy, or
+    another role to read one that way."""
     writers = (isinstance(s, (Multicast, TryCancel)) for s in walk.walk(site.role.body))
-    return (do("fence_proxy_async"),) if site.program.cluster > 1 and any(writers) else ()
+    needed = site.program.by_hand or (site.program.cluster > 1 and any(writers))
+    return (do("fence_proxy_async"),) if needed else ()
 
 
 def _signal(site: Site, signal: Signal) -> Call:
@@ -129,6 +142,12 @@ def _remote_copy(site: Site, copy: RemoteCopy) -> Body:
     site.refuse_in_turn(copy.where)
     arrival = _signal(site, Signal(copy.barrier, arrives=True, rank=copy.rank))
     return (*body, site.meet(range(site.warps.team_warps)), *when(is_first, [arrival]))
+
+
+def _async_load(site: Site, load: AsyncLoad) -> Body:
+    here = replace(site, placed=replace(site.placed, barrier=_address(site, load.barrier)))
+    issue = (do("fence_proxy_async"), *tma.issue_tma_load(here, Copy(load.src, load.dst)))
+    return issue if load.alone else site.by_one_thread(issue)
 
 
 def _multicast(site: Site, load: Multicast) -> Body:

@@ -49,6 +49,10 @@ def _for_each_box(
 
 
 def lower_tma_load(site: Site, copy: Copy) -> Body:
+    return site.by_one_thread(issue_tma_load(site, copy))
+
+
+def issue_tma_load(site: Site, copy: Copy) -> Body:
     barrier, rank = site.placed.barrier, site.placed.multicast_rank
     cluster = site.program.verified.schedule.grid.cluster
 
@@ -61,7 +65,7 @@ def lower_tma_load(site: Site, copy: Copy) -> Body:
     expect = do("expect_bytes", barrier, copy.dst.size * copy.dst.buffer.element_bytes)
     shares, share = (1, 0) if rank is None else (cluster, rank)
     loads = _for_each_box(site, copy.src, copy.dst, issue, shares, share, copy.to_tf32)
-    return site.by_one_thread([expect, *loads])
+    return (expect, *loads)
 
 
 def lower_tma_multicast(site: Site, load: Multicast, barrier: Expr) -> Body:

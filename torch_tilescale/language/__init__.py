@@ -3,6 +3,15 @@
 from typing import TYPE_CHECKING
 
 from torch_tilescale.language import fp8, spellings
+from torch_tilescale.language.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
+)
 from torch_tilescale.language.barriers import (
     alloc_barrier,
     alloc_cluster_barrier,
@@ -18,6 +27,7 @@ from torch_tilescale.language.blocks import (
     Kernel,
     get_block_binding,
     get_thread_binding,
+    sync_grid,
     ws_op,
 )
 from torch_tilescale.language.buffers import (
@@ -112,7 +122,6 @@ from torch_tilescale.language.maths import (
 from torch_tilescale.language.operations import (
     GemmWarpPolicy,
     annotate_ws_schedule,
-    atomic_add,
     clear,
     copy,
     device_assert,
@@ -120,6 +129,20 @@ from torch_tilescale.language.operations import (
     gemm,
 )
 from torch_tilescale.language.persistent import Persistent, PersistentTileScheduler
+from torch_tilescale.language.primitives import (
+    access_ptr,
+    call_extern,
+    import_source,
+    print,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    sync_threads,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
 from torch_tilescale.language.procedure import alloc_global, empty
 from torch_tilescale.language.reductions import (
     alloc_reducer,
@@ -138,8 +161,20 @@ from torch_tilescale.language.reductions import (
     reducer_init,
     reducer_update,
 )
+from torch_tilescale.language.specialization import (
+    async_copy,
+    fence_proxy_async,
+    ptx_wait_group,
+    set_max_nreg,
+    tma_copy,
+    tma_store_wait,
+    wait_wgmma,
+    wgmma_gemm,
+    ws,
+)
 from torch_tilescale.language.trace import prim_func
 from torch_tilescale.language.values import dtype
+from torch_tilescale.language.views import annotate_safe_value, im2col, reshape, view
 from torch_tilescale.lowering.schedule.model import (
     WSID,
     WSGrid,
@@ -188,6 +223,7 @@ __all__ = [
     "WSSyncKind",
     "WSTurn",
     "abs",
+    "access_ptr",
     "acos",
     "alloc_barrier",
     "alloc_cluster_barrier",
@@ -199,12 +235,20 @@ __all__ = [
     "alloc_var",
     "annotate_layout",
     "annotate_min_blocks_per_sm",
+    "annotate_safe_value",
     "annotate_ws_schedule",
     "asin",
     "assume",
+    "async_copy",
     "atan",
     "atan2",
     "atomic_add",
+    "atomic_addx2",
+    "atomic_addx4",
+    "atomic_load",
+    "atomic_max",
+    "atomic_min",
+    "atomic_store",
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
@@ -214,6 +258,7 @@ __all__ = [
     "bitwise_xor",
     "block_rank_in_cluster",
     "bool",
+    "call_extern",
     "cast",
     "ceil",
     "ceildiv",
@@ -247,6 +292,7 @@ __all__ = [
     "exp2",
     "exp10",
     "expm1",
+    "fence_proxy_async",
     "fill",
     "finalize_reducer",
     "float8_e4m3fn",
@@ -263,6 +309,8 @@ __all__ = [
     "get_block_binding",
     "get_thread_binding",
     "if_then_else",
+    "im2col",
+    "import_source",
     "infinity",
     "int8",
     "int16",
@@ -286,6 +334,8 @@ __all__ = [
     "min_value",
     "pow",
     "prim_func",
+    "print",
+    "ptx_wait_group",
     "reduce_absmax",
     "reduce_abssum",
     "reduce_bitand",
@@ -297,17 +347,27 @@ __all__ = [
     "reducer_init",
     "reducer_update",
     "reinterpret",
+    "reshape",
     "round",
     "rsqrt",
     "serial",
+    "set_max_nreg",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
     "shift_left",
     "shift_right",
     "sigmoid",
     "sin",
     "sinh",
     "sqrt",
+    "sync_grid",
+    "sync_threads",
     "tan",
     "tanh",
+    "tma_copy",
+    "tma_store_wait",
     "trunc",
     "uint8",
     "uint16",
@@ -316,6 +376,13 @@ __all__ = [
     "unroll",
     "use_swizzle",
     "vectorized",
+    "view",
+    "wait_wgmma",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
+    "wgmma_gemm",
+    "ws",
     "ws_op",
 ]
 

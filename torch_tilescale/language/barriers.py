@@ -1,6 +1,5 @@
 """Barriers in shared memory that a program arrives on, and waits for, by itself."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,13 +29,12 @@ class Barriers(Tile):
         super().__init__((len(counts),), values.dtype("uint64"), "shared")
         self._counts, self._in_cluster = counts, in_cluster
 
-    @functools.cached_property
-    def buffer(self) -> Buffer:
-        builder, buffer = current(), super().buffer
+    def _register(self, buffer: Buffer) -> None:
+        super()._register(buffer)
+        builder = current()
         builder.barriers[buffer.name] = self._counts
         if self._in_cluster:
             builder.cluster_barriers.add(buffer.name)
-        return buffer
 
     def __getitem__(self, key: Any) -> Any:
         return Slice(self.buffer, (to_index(key),), (1,), ())

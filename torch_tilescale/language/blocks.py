@@ -31,7 +31,11 @@ class Kernel:
     `threads` binds only a program that works thread by thread; otherwise the schedule decides.
     """
 
-    def __init__(self, *grid: Index, threads: int | Sequence[int] = 128) -> None:
+    def __init__(
+        self, *grid: Index, threads: int | Sequence[int] = 128, prelude: str | None = None
+    ) -> None:
+        if prelude:
+            current().sources.append(prelude)
         if not 1 <= len(grid) <= 3:
             raise mistake(f"A grid has 1 to 3 dimensions, and this one has {len(grid)}.")
         shape = tuple(threads) if isinstance(threads, Sequence) else (threads,)
@@ -53,14 +57,13 @@ class Kernel:
             builder.next_launch()
         hints = index_names(self.hints, ("bx", "by", "bz")[: len(self._grid)])
         axes = tuple(map(builder.variable, hints))
-        self._launch = Launch(self._grid, axes, self._threads, here(), self._cluster_dims)
-        builder.launch = self._launch
+        builder.launch = Launch(self._grid, axes, self._threads, here(), self._cluster_dims)
         self._frame = self._exit.enter_context(builder.block("kernel"))
         return one_or_all(axes)
 
     def __exit__(self, *error: object) -> None:
+        current().kernel().body = tuple(self._frame.body)
         self._exit.close()
-        self._launch.body = tuple(self._frame.body)
 
 
 class ClusterKernel(Kernel):
@@ -87,6 +90,18 @@ class ClusterKernel(Kernel):
                     f"the cluster's {width}."
                 )
         self._cluster_dims = (*dims, 1, 1)[: len(grid)] if size > 1 else ()
+
+
+def sync_grid() -> None:
+    """Every tile finishes what comes before this, before any starts what follows. The two parts
+    are separate launches, so nothing on the chip lasts from one to the other."""
+    builder = current()
+    if [frame.kind for frame in builder.frames] != ["kernel"] or builder.schedule:
+        raise mistake(
+            "T.sync_grid belongs directly in the body of a T.Kernel that has no written schedule.",
+            "It ends one launch and starts another, so no loop or branch can hold it.",
+        )
+    builder.restart_launch()
 
 
 def get_thread_binding(dim: int = 0) -> Value:

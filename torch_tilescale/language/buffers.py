@@ -18,9 +18,15 @@ from torch_tilescale.lowering.schedule.outline import Space
 Shape = Sequence[int | Value] | int | Value
 
 MAX_TILE_ELEMENTS = 1 << 18
+_SCOPES: dict[str, Space] = {
+    "shared": "shared",
+    "shared.dyn": "shared",
+    "local.fragment": "fragment",
+    "local": "local",
+}
 
 
-def _dimensions(shape: Shape) -> tuple[int | Value, ...]:
+def dimensions(shape: Shape) -> tuple[int | Value, ...]:
     sizes = tuple(map(values.plain, shape if isinstance(shape, Sequence) else (shape,)))
     if not all(type(size) is int or isinstance(size, Value) for size in sizes):
         raise mistake(f"{shape!r} is not a shape: each size must be an int.")
@@ -62,7 +68,7 @@ class _Subscriptable:
 def Tensor(shape: Shape, dtype: object = "float32", data: "Tile | None" = None) -> Any:
     """The annotation of a contiguous tensor in global memory. With `data=X.data`, a tensor that
     starts where X does, and shares its memory."""
-    sizes = _dimensions(shape)
+    sizes = dimensions(shape)
     kind = StridedTensor(sizes, [math.prod(sizes[i + 1 :]) for i in range(len(sizes))], dtype)
     if data is None:
         return kind
@@ -74,7 +80,7 @@ def Tensor(shape: Shape, dtype: object = "float32", data: "Tile | None" = None) 
 @_Subscriptable
 def StridedTensor(shape: Shape, strides: Shape, dtype: object = "float32") -> Any:
     """The annotation of a tensor in global memory, with strides in elements."""
-    sizes, steps = _dimensions(shape), _dimensions(strides)
+    sizes, steps = dimensions(shape), dimensions(strides)
     if len(sizes) != len(steps) or not sizes:
         raise mistake(
             f"A tensor has {len(sizes)} sizes and {len(steps)} strides; it needs at least one "
@@ -91,7 +97,7 @@ class Element(Value):
     """`X[i, j]`: a value, and also the origin of a tile in a copy."""
 
     def __init__(self, buffer: Buffer, indices: tuple[Expr, ...]) -> None:
-        super().__init__(current().reads.read(buffer.load(*indices)))
+        super().__init__(current().load(buffer, indices))
         self.buffer = buffer
         self.indices = indices
 
@@ -127,8 +133,11 @@ class Tile:
         shape = tuple(map(to_index, self.shape))
         strides = tuple(map(to_expr, self.strides))
         buffer = Buffer(name, str(self.dtype), shape, self._space, strides, self._where)
-        builder.buffers[name] = buffer
+        self._register(buffer)
         return buffer
+
+    def _register(self, buffer: Buffer) -> None:
+        current().buffers[buffer.name] = buffer
 
     @property
     def name(self) -> str:
@@ -218,9 +227,11 @@ class Variable(Value):
         return Element(self._tile.buffer, (scalar.const(0),))
 
 
-def _allocate(shape: Shape, dtype: object, space: Space) -> Tile:
+def _allocate(shape: Shape, dtype: object, scope: str) -> Tile:
     current()
-    sizes = _dimensions(shape)
+    if (space := _SCOPES.get(scope)) is None:
+        raise mistake(f"scope is {scope!r}; it must be one of {[*_SCOPES]}.")
+    sizes = dimensions(shape)
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         raise mistake(f"A {space} buffer has shape {sizes}; it needs constant, positive sizes.")
     if math.prod(sizes) > MAX_TILE_ELEMENTS:
@@ -229,20 +240,18 @@ def _allocate(shape: Shape, dtype: object, space: Space) -> Tile:
 
 
 def alloc_shared(shape: Shape, dtype: object, scope: str = "shared.dyn") -> Tile:
-    """An uninitialized tile in the block's shared memory, whichever of its two names `scope` is."""
-    if scope not in ("shared", "shared.dyn"):
-        raise mistake(f"scope is {scope!r}; it must be 'shared' or 'shared.dyn'.")
-    return _allocate(shape, dtype, "shared")
+    """An uninitialized tile in the block's shared memory."""
+    return _allocate(shape, dtype, scope)
 
 
-def alloc_fragment(shape: Shape, dtype: object) -> Tile:
+def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -> Tile:
     """An uninitialized tile, spread over the threads' registers."""
-    return _allocate(shape, dtype, "fragment")
+    return _allocate(shape, dtype, scope)
 
 
-def alloc_local(shape: Shape, dtype: object) -> Tile:
+def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Tile:
     """An uninitialized array in each thread."""
-    return _allocate(shape, dtype, "local")
+    return _allocate(shape, dtype, scope)
 
 
 def alloc_var(dtype: object, init: "Scalar | None" = None) -> Any:

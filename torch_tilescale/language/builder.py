@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
+from torch_tilescale.language.aliases import Alias, Resolver
 from torch_tilescale.language.reads import Reads
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import registers
 from torch_tilescale.lowering.ir.names import Names
-from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, Group, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.schedule.model import WSID, WSSchedule
@@ -93,6 +94,7 @@ class Builder:
         self.thread = scalar.var(self.names.fresh("thread_id"))
         self.earlier: list[Builder] = []
         self.made: list[Any] = []
+        self.sources: list[str] = []
         self.constant: Callable[[str], Any] | None = None
         self.declare: Callable[[str, Any], Any] | None = None
         self._begin_launch()
@@ -104,6 +106,7 @@ class Builder:
         self.blocks_per_sm: int | None = None
         self.barriers: dict[str, tuple[int, ...]] = {}
         self.cluster_barriers: set[str] = set()
+        self.aliases: dict[str, Alias] = {}
         self.schedule: WSSchedule | None = None
         self.schedule_where: Location | None = None
 
@@ -111,6 +114,18 @@ class Builder:
         self.earlier.append(copy.copy(self))
         self.buffers = {name: b for name, b in self.buffers.items() if b.space == "global"}
         self._begin_launch()
+
+    def restart_launch(self) -> None:
+        """End the launch here, and go on in another like it. What is on the chip is lost."""
+        launch, (frame,) = self.kernel(), self.frames
+        launch.body, frame.body = tuple(frame.body), []
+        self.earlier.append(copy.copy(self))
+        used = walk.touches(launch.body)
+        self.buffers = {
+            n: b for n, b in self.buffers.items() if b.space == "global" or n not in used
+        }
+        self.layouts = {name: found for name, found in self.layouts.items() if name in self.buffers}
+        self.launch = replace(launch, where=here())
 
     def program(self, name: str, params: tuple[Any, ...], sizes: tuple[Var, ...]) -> Program:
         launch = self.launch
@@ -129,6 +144,7 @@ class Builder:
             cluster_dims=launch.cluster_dims,
             blocks_per_sm=self.blocks_per_sm,
             barriers=self.barriers,
+            sources=tuple(self.sources),
             written_layouts=self.layouts,
             schedule=self.schedule,
             schedule_where=self.schedule_where,
@@ -142,6 +158,15 @@ class Builder:
         buffer = replace(registers(self.names.fresh(hint), dtype=dtype), where=here())
         self.buffers[buffer.name] = buffer
         return buffer
+
+    def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+        if (alias := self.aliases.get(buffer.name)) is None:
+            return self.reads.read(buffer.load(*indices))
+        value = alias.load(indices)
+        for load in scalar.loads(value):
+            if load.source.name == alias.base.name:
+                self.reads.read(load)
+        return value
 
     def kernel(self) -> Launch:
         if not self.inside("kernel") or self.launch is None:
@@ -159,11 +184,17 @@ class Builder:
             raise mistake("This statement is outside `with T.Kernel(...)`.")
         op_id = (settings or {}).get(WSID)
         stmt = replace(stmt, where=stmt.where or here(), id=str(op_id) if op_id else stmt.id)
+        steps: Body = (stmt,)
         if not hasattr(stmt, "body"):  # A block's heading was checked before its body.
             self.reads.use(walk.expressions(stmt), stmt.where)
-        for name in () if snapshot else sorted(walk.own_writes(stmt)):
-            self.reads.write(name, stmt.where)
-        self.frames[-1].body.append(stmt)
+            if self.aliases:
+                steps = Resolver(self.aliases, self.names, self.buffers).resolve(
+                    replace(stmt, id=None)
+                )
+                steps = (Group(steps, id=stmt.id, where=stmt.where),) if stmt.id else steps
+            for name in () if snapshot else sorted(walk.writes(steps)):
+                self.reads.write(name, stmt.where)
+        self.frames[-1].body += steps
 
     @contextlib.contextmanager
     def block(self, kind: str) -> Iterator[Frame]:

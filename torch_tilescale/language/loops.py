@@ -12,6 +12,7 @@ from torch_tilescale.language.builder import Annotations, current, here, mistake
 from torch_tilescale.language.layouts import spread
 from torch_tilescale.language.values import Value, plain, to_index
 from torch_tilescale.lowering.ir import nodes, scalar
+from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.schedule.model import MAX_DEPTH
 
 
@@ -149,3 +150,9 @@ class Parallel(Loop):
         loop = nodes.Parallel(axes, self._extents, tuple(frame.body), where=where)
         loop = spread(loop, self._settings["coalesced_width"], self._settings["loop_layout"])
         jumps.emit_loop(loop, self._settings)
+
+
+def each_of(shape: Sequence[int], annotations: Annotations = None) -> Iterator[list[Expr]]:
+    """A parallel loop over a tile, for the language's own operations."""
+    for axes in Parallel(*shape or [1], annotations=annotations).trace(()):
+        yield [axis.expr for axis in (axes if isinstance(axes, tuple) else [axes])][: len(shape)]

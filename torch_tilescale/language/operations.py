@@ -7,7 +7,7 @@ from torch_tilescale.language.buffers import Element, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.values import Scalar, to_expr, to_index
 from torch_tilescale.lowering.ir import scalar
-from torch_tilescale.lowering.ir.nodes import Assert, Copy, Engine, Fill, Gemm, Region, Store
+from torch_tilescale.lowering.ir.nodes import Assert, Copy, Engine, Fill, Gemm, Region
 from torch_tilescale.lowering.schedule.model import WSSchedule
 
 Operand = Tile | Region | Element
@@ -147,17 +147,6 @@ def gemm(
     transposes, split = (bool(transpose_A), bool(transpose_B)), settings["policy"].value
     stmt = Gemm(*operands, *transposes, overwrite, split, "fma" if exact else "wgmma")
     current().emit(stmt, settings)
-
-
-def atomic_add(dst: Operand, value: "Scalar | Tile", *, annotations: Annotations = None) -> None:
-    """Adds a fragment to a tile; or in every thread that reaches this, a number to one element."""
-    if isinstance(value, Tile):
-        current().emit(Copy(*pair_of(value, dst), atomic=True), settle(annotations))
-        return
-    if not isinstance(dst, Element):
-        raise mistake("T.atomic_add takes one element, such as X[i, j].", "Use it in T.Parallel.")
-    stmt = Store(dst.buffer, dst.indices, to_expr(value, dst.dtype), atomic=True)
-    current().emit(stmt, settle(annotations))
 
 
 def device_assert(condition: Scalar, message: str = "", *, annotations: Annotations = None) -> None:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from torch_tilescale.language import buffers, hints, loops, maths, values
+from torch_tilescale.language import buffers, hints, loops, maths, primitives, values
 from torch_tilescale.language.builder import here
 from torch_tilescale.lowering.errors import ProgramError
 
@@ -24,6 +24,7 @@ _SPELLINGS = {
     "Unroll": loops.unroll,
     "Vectorized": loops.vectorized,
     "parallel": loops.Parallel,
+    "tvm_warp_shuffle": primitives.tvm_warp_shuffle,
     "cdiv": maths.ceildiv,
     "nearbyint": maths.round,
     "Select": maths.if_then_else,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from torch_tilescale.language.builder import current, mistake
 from torch_tilescale.lowering.dtypes import BYTES, FP8, HALF_FLOATS, is_float
@@ -42,7 +43,15 @@ class DType(str):
 
     @property
     def bits(self) -> int:
-        return 8 * BYTES[self]
+        return 8 * self.bytes
+
+    @property
+    def bytes(self) -> int:
+        return BYTES[self]
+
+    def as_torch(self) -> torch.dtype:
+        found: torch.dtype = getattr(torch, self)
+        return found
 
 
 def dtype(name: object) -> DType:

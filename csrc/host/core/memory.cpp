@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "../atomic.h"
 #include "machine.h"
 
 namespace ts::host {
@@ -42,16 +43,19 @@ void store_matrices(Warp& warp) {
   }
 }
 
-// Really atomic, since launches from other host threads may add to the same tensor.
-template <typename T> void add_atomically(T* address, T value) {
-  check_access(address, sizeof(T), sizeof(T), true);
-  T seen, sum;
-  __atomic_load(address, &seen, __ATOMIC_RELAXED);
-  do sum = seen + value;
-  while (!__atomic_compare_exchange(address, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+// Really atomic, since launches from other host threads may update the same tensor.
+template <typename Word> Word swap_word(void* address, Word expected, Word desired) {
+  __atomic_compare_exchange_n(static_cast<Word*>(address), &expected, desired, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
 }
 
 }  // namespace
+
+uint64_t compare_and_swap(void* address, int bytes, uint64_t expected, uint64_t desired) {
+  check_access(address, bytes, bytes, true);
+  if (bytes == 2) return swap_word<ushort>(address, expected, desired);
+  return bytes == 4 ? swap_word<uint>(address, expected, desired) : swap_word(address, expected, desired);
+}
 
 void copy_vector(void* dst, const void* src, int bytes) {
   check_access(src, bytes, bytes, false);
@@ -110,8 +114,5 @@ void stmatrix(void* row, uint m0, uint m1, uint m2, uint m3) {
 }
 
 void fence_proxy_async() { self->proxy_fenced_at = ++cluster->time; }
-
-void atomic_add(float* address, float value) { add_atomically(address, value); }
-void atomic_add(int* address, int value) { add_atomically(reinterpret_cast<uint*>(address), uint(value)); }
 
 }  // namespace ts

@@ -1,6 +1,9 @@
 // Thread identity, block and cluster barriers, and register budgets.
 #include "../thread.h"
 
+#include <cstdarg>
+#include <cstdio>
+
 #include "machine.h"
 
 namespace ts::host {
@@ -100,6 +103,14 @@ void check_registers_at_exit(const Block& block) {
     fault(*warp.lanes, "has %d registers and warp %d has %d; a whole warpgroup must grow or shrink together.",
           warp.registers, first.index, first.registers);
   }
+}
+
+void print(const char* format, ...) {
+  va_list args;
+  va_start(args, format);
+  vprintf(format, args);
+  va_end(args);
+  fflush(stdout);
 }
 
 }  // namespace ts::host

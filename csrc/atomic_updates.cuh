@@ -1,0 +1,45 @@
+// Atomics of any type, from those on words. An overload with an instruction of its own wins.
+#pragma once
+
+namespace ts {
+
+// `Word` has a type's bits, and `Number` is what it is computed in.
+template <typename T, int Bytes = sizeof(T)> struct AtomicTypes { using Word = ushort; using Number = float; };
+template <typename T> struct AtomicTypes<T, 4> { using Word = uint; using Number = T; };
+template <typename T> struct AtomicTypes<T, 8> { using Word = uint64_t; using Number = T; };
+
+template <typename T> TS_DEVICE T atomic_load(const T* address) {
+  return from_bits<T>(load_word(reinterpret_cast<const typename AtomicTypes<T>::Word*>(address)));
+}
+
+template <typename T, typename Value> TS_DEVICE void atomic_store(T* address, Value value) {
+  using Word = typename AtomicTypes<T>::Word;
+  store_word(reinterpret_cast<Word*>(address), from_bits<Word>(T(value)));
+}
+
+// Comparing bits, and not numbers, lets the loop end on a NaN.
+template <typename T, typename Change> TS_DEVICE T atomic_update(T* address, T value, Change change) {
+  using Word = typename AtomicTypes<T>::Word;
+  using Number = typename AtomicTypes<T>::Number;
+  Word* const word = reinterpret_cast<Word*>(address);
+  for (Word expected = load_word(word);;) {
+    const T old = from_bits<T>(expected);
+    const Word seen = compare_and_swap(word, expected, from_bits<Word>(T(change(Number(old), Number(value)))));
+    if (seen == expected) return old;
+    expected = seen;
+  }
+}
+
+template <typename T> TS_DEVICE T atomic_add(T* address, T value) {
+  return atomic_update(address, value, [](auto a, auto b) { return a + b; });
+}
+
+template <typename T> TS_DEVICE T atomic_max(T* address, T value) {
+  return atomic_update(address, value, [](auto a, auto b) { return max(a, b); });
+}
+
+template <typename T> TS_DEVICE T atomic_min(T* address, T value) {
+  return atomic_update(address, value, [](auto a, auto b) { return min(a, b); });
+}
+
+}  // namespace ts

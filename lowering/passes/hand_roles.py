@@ -1,0 +1,112 @@
+"""Turns branches that give tile operations to some of the warps into the roles of a schedule."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from torch_tilescale.lowering.errors import ProgramError
+from torch_tilescale.lowering.ir import walk
+from torch_tilescale.lowering.ir.nodes import (
+    Await,
+    Body,
+    ClusterBarrier,
+    ClusterReduce,
+    Group,
+    If,
+    Program,
+    RegisterBudget,
+    Sync,
+)
+from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS
+from torch_tilescale.lowering.passes import thread_sets
+from torch_tilescale.lowering.passes.divergence import is_collective
+from torch_tilescale.lowering.passes.role_views import RoleViews
+from torch_tilescale.lowering.passes.thread_sets import Threads
+from torch_tilescale.lowering.schedule.model import WSRole, WSSchedule, WSScope
+from torch_tilescale.lowering.sizes import ceildiv
+
+
+def assign_roles(program: Program) -> Program:
+    arms = list(_specializing_arms(program, program.body, thread_sets.all_threads(program)))
+    if not arms:
+        return replace(program, body=_without_budgets(program.body))
+    _check_is_alone(program)
+    changes = np.any([arm[1:] != arm[:-1] for arm in arms], axis=0)
+    edges = [0, *(int(at) + 1 for at in np.flatnonzero(changes)), program.threads]
+    roles = [range(*ends) for ends in itertools.pairwise(edges)]
+    views = RoleViews(program, frozenset(roles))
+    bodies = {role: body for role in roles if (body := views.body_of(role))}
+    names = {role: f"warps_{role.start // WARP}_to_{role.stop // WARP - 1}" for role in bodies}
+    budgets = _budgets(bodies)
+    schedule = WSSchedule(
+        ceildiv(program.threads // WARP, WARPGROUP_WARPS) * WARPGROUP_WARPS,
+        [
+            WSRole(name, warps_lo=r.start // WARP, warps_hi=r.stop // WARP, max_nreg=budgets[r])
+            for r, name in names.items()
+        ],
+        [],
+        [WSScope(WSScope.ROOT, {name: [name] for name in names.values()})],
+    )
+    groups = (
+        Group(_without_budgets(body), id=names[role], where=program.where)
+        for role, body in bodies.items()
+    )
+    return replace(program, body=tuple(groups), schedule=schedule, by_hand=True)
+
+
+def _specializing_arms(program: Program, body: Body, threads: Threads) -> Iterator[Threads]:
+    """The whole warps that run each branch whose threads work together."""
+    for stmt in body:
+        taken = thread_sets.taking(program, stmt)
+        if taken is None or not isinstance(stmt, If):
+            yield from _specializing_arms(program, walk.children(stmt), threads)
+            continue
+        for arm, inside in (stmt.body, threads & taken), (stmt.otherwise, threads & ~taken):
+            kinds = {type(inner) for inner in walk.walk(arm)}
+            together = any(map(is_collective, walk.walk(arm))) or {Sync, Await} <= kinds
+            if together and thread_sets.are_whole_warps(inside):
+                yield inside
+                yield from _specializing_arms(program, arm, inside)
+
+
+def _check_is_alone(program: Program) -> None:
+    if program.machine.is_portable:
+        raise ProgramError(
+            f"This kernel divides its work among warps, which the target {program.arch} cannot do.",
+            program.where,
+            details='Compile with target="sm_90a", or give each tile operation to all the threads.',
+        )
+    if program.schedule is not None:
+        raise ProgramError(
+            "This kernel divides its work among warps by hand, so it takes no schedule.",
+            program.schedule_where or program.where,
+        )
+    for stmt in walk.walk(program.body):
+        if isinstance(stmt, (ClusterBarrier, ClusterReduce)) or getattr(stmt, "mask", None):
+            raise ProgramError(
+                "This needs every warp of the cluster, and the kernel divides its work among them.",
+                stmt.where,
+                details="Barriers from T.alloc_cluster_barrier work inside a branch.",
+            )
+
+
+def _without_budgets(body: Body) -> Body:
+    return walk.transform(body, lambda stmt: [] if isinstance(stmt, RegisterBudget) else [stmt])
+
+
+def _budgets(bodies: dict[range, Body]) -> dict[range, int]:
+    """Registers go to whole warpgroups, so a role takes the most that its neighbours ask for."""
+    width = WARPGROUP_WARPS * WARP
+    groups = {role: {thread // width for thread in role} for role in bodies}
+    asked = [
+        (groups[role], stmt.count)
+        for role, body in bodies.items()
+        for stmt in walk.walk(body)
+        if isinstance(stmt, RegisterBudget)
+    ]
+    return {
+        role: max((count for theirs, count in asked if theirs & groups[role]), default=0)
+        for role in bodies
+    }
