@@ -25,8 +25,8 @@ from torch_tilescale.lowering.passes.conversions import convert_conflicts
 from torch_tilescale.lowering.passes.dependent_launch import overlap_launch
 from torch_tilescale.lowering.passes.edges import mask_edges_only
 from torch_tilescale.lowering.passes.gemms import classify_gemms, fit_gemms
-from torch_tilescale.lowering.passes.interleave import interleave_copies
 from torch_tilescale.lowering.passes.hand_roles import assign_roles
+from torch_tilescale.lowering.passes.interleave import interleave_copies
 from torch_tilescale.lowering.passes.layouts import infer_layouts
 from torch_tilescale.lowering.passes.lone_elements import share_indexed_fragments
 from torch_tilescale.lowering.passes.materialize import materialize

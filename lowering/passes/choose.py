@@ -49,6 +49,9 @@ _Fit = tuple[Plan, tuple[SharedBlock, ...]]
 def list_options(program: Program, specialize: bool = True) -> Options:
     """Every candidate is free of races and deadlocks, and fits a block."""
     outline = outline_of(program)
+    if program.by_hand and program.schedule:
+        only = Candidate("specialized by hand", program.schedule, resident=1, core=0)
+        return Options(outline, (only,), ())
     if outline.has_wgmma and any(node.per_thread for node in outline.root.walk()):
         program = fit_gemms(program, {n.id: range(program.threads) for n in outline.root.body})
         outline = outline_of(program)

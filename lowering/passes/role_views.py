@@ -122,7 +122,7 @@ class RoleViews:
     def _meeting(self, stmt: Stmt, roles: _Roles) -> Stmt:
         if roles != self._all:
             raise ProgramError(
-                "Some of the block's warps would have to meet here, and other branches divide them.",
+                "Only some of the roles reach this, and they would have to meet for it.",
                 stmt.where,
                 details="Give this to one of those branches, or to the whole block.",
             )

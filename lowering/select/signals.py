@@ -26,14 +26,12 @@ from torch_tilescale.lowering.ir.nodes import (
 )
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.fragment import coalesced
-from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.select import tma
 from torch_tilescale.lowering.select.elementwise import Scalars, for_each_run, is_first_copy
 from torch_tilescale.lowering.select.site import Site
 
 _LEAST_SENT_BYTES = 4
-_BLOCK_BARRIER = 0
 
 
 def initialize_barriers(program: Program) -> Body:
@@ -68,8 +66,7 @@ def lower_signalling(site: Site, stmt: Signalling) -> Body:
     if isinstance(stmt, AsyncLoad):
         return _async_load(site, stmt)
     if isinstance(stmt, Meeting):
-        threads = sum(role.warps for role in site.program.verified.roles.values()) * WARP
-        return (*_fence(site), do(f"NamedBarrier<{threads}>::sync", _BLOCK_BARRIER))
+        return (*_fence(site), do("sync_block"))  # Idle warps have exited, and count as there.
     if isinstance(stmt, Await):
         parity = Scalars(site).value(stmt.parity) & 1
         return (do("wait_or_trap", _address(site, stmt.barrier), parity),)

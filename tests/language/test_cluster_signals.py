@@ -271,7 +271,7 @@ def barrier_in_one_block(X, n, block, s):
         T.cluster_sync()
 
 
-@mistake("only some reach this one")
+@mistake("needs every warp of the cluster")
 def barrier_in_one_warp(X, n, block, s):
     if T.get_thread_binding() < 32:
         T.cluster_sync()  # here

@@ -269,9 +269,9 @@ def scan_along_nothing(X, n):
     T.cumsum(X[0, :], dim=1)  # here
 
 
-@mistake("float32 or int32, and shared is shared float16")
-def atomic_on_halves(X, n):
-    T.atomic_add(tiles()[0][0, 0], 1)  # here
+@mistake("a type that has atomics, and shared is shared int8")
+def atomic_on_bytes(X, n):
+    T.atomic_add(tiles(dtype=T.int8)[0][0, 0], 1)  # here
 
 
 @mistake("can hold only scalar statements")
@@ -290,7 +290,7 @@ def sum_in_a_parallel_loop(X, n):
 
 @mistake("only some reach this one")
 def tile_operation_under_a_thread_guard(X, n):
-    if T.get_thread_binding() < 32:
+    if T.get_thread_binding() < 48:
         T.clear(X)  # here
 
 

@@ -100,7 +100,7 @@ atomic_add, atomic_max, atomic_min = map(_update, ("add", "max", "min"))
 
 def _add_run(width: int) -> Any:
     def add_run(dst: Operand, value: Operand, return_prev: bool = False) -> None:
-        """Adds the elements that start at `value` to those that start at `dst`, along their rows."""
+        """Adds a run of neighbouring elements, given by its first, to another."""
         if return_prev:
             raise mistake(f"T.atomic_addx{width} cannot return a vector.", "Use T.atomic_add.")
         to, source = region_of(dst), region_of(value)
