@@ -19,7 +19,7 @@ BLACKWELL = "sm_100a"
 _DRIVER_BYTES = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Machine:
     """Rates are per multiprocessor and per cycle, and latencies in cycles, unless named.
 

@@ -106,10 +106,12 @@ def _rings(plan: Plan) -> Iterator[_Tenant]:
         steps = plan.steps[consumer]
         users = [s for s in steps if any(x.pipeline == name for x in syncs_in(flatten([s])))]
         last = [*flatten(steps)].index([*flatten(users)][-1])
+        # With no producer, nothing is loaded before the first of those steps.
+        first = [*flatten(steps)].index(users[0]) if plan.outline.machine.is_portable else -math.inf
         owner = None if plan.schedule.grid.persistent else consumer
         for buffer in pipeline.buffers:
             size = plan.outline.storage[buffer].bytes
-            yield _Tenant(buffer, pipeline.depth, size, owner, (-math.inf, last))
+            yield _Tenant(buffer, pipeline.depth, size, owner, (first, last))
 
 
 def _tiles(plan: Plan) -> Iterator[_Tenant]:

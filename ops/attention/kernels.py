@@ -4,31 +4,51 @@ import functools
 import importlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_tilescale.lowering.launch import KernelSpec
-from torch_tilescale.lowering.machine import H100, WGMMA_ROWS
+from torch_tilescale.lowering.machine import H100, WGMMA_ROWS, Machine
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.attention import results
 from torch_tilescale.ops.attention.scoring import Scoring
 from torch_tilescale.ops.attention.variant import MOST_SPLITS, PACKED, WINDOW, Variant
 from torch_tilescale.runtime.executable import dtype_name, layout_of
 from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.targets import machine_of
 
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
 
 Tile = tuple[int, int]
 
-# Queries by keys, for each width of head. A consumer's registers and the shared memory set them,
-# so the second of each pair is for a kernel that also holds tiles of a bias.
-_FORWARD = {64: ((128, 128), (128, 64)), 128: ((128, 128), (128, 64)), 256: ((128, 64), (128, 32))}
-_FEW_QUERIES = {64: (64, 128), 128: (64, 128), 256: (64, 64)}
-_BACKWARD = {64: ((128, 128),) * 2, 128: ((64, 128),) * 2, 256: ((64, 64),) * 2}
-_QUERIES = {64: ((128, 128), (128, 64)), 128: ((128, 64),) * 2, 256: ((64, 32),) * 2}
+
+class _Tiles(NamedTuple):
+    """Queries by keys, for each width of head. A consumer's registers and the shared memory set
+    them, so the second of each pair is for a kernel that also holds tiles of a bias."""
+
+    forward: dict[int, tuple[Tile, Tile]]
+    few_queries: dict[int, Tile]
+    backward: dict[int, tuple[Tile, Tile]]
+    queries: dict[int, tuple[Tile, Tile]]
+
+
+_WIDTHS = (64, 128, 256)
+_HOPPER = _Tiles(
+    {64: ((128, 128), (128, 64)), 128: ((128, 128), (128, 64)), 256: ((128, 64), (128, 32))},
+    {64: (64, 128), 128: (64, 128), 256: (64, 64)},
+    {64: ((128, 128),) * 2, 128: ((64, 128),) * 2, 256: ((64, 64),) * 2},
+    {64: ((128, 128), (128, 64)), 128: ((128, 64),) * 2, 256: ((64, 32),) * 2},
+)
+# These fit the 99 KB of the smallest machines.
+_PORTABLE = _Tiles(
+    {64: ((128, 64), (128, 32)), 128: ((128, 32), (64, 32)), 256: ((64, 32),) * 2},
+    {64: (64, 64), 128: (64, 64), 256: (64, 32)},
+    {64: ((64, 128), (32, 128)), 128: ((32, 128), (32, 64)), 256: ((32, 32),) * 2},
+    {64: ((64, 64),) * 2, 128: ((64, 32),) * 2, 256: ((32, 32),) * 2},
+)
 
 # One kernel serves every length, so each is chosen for these. The count of tiles is odd, as it
 # often is: a cluster would then waste a block.
@@ -52,10 +72,16 @@ class Kernel:
     """The kernel of `programs_<module>.<function>_program(*arguments)`, named "module.function"."""
 
     def __init__(
-        self, name: str, *arguments: object, unaligned: tuple[str, ...] = (), **typical: int
+        self,
+        machine: Machine,
+        name: str,
+        *arguments: object,
+        unaligned: tuple[str, ...] = (),
+        **typical: int,
     ) -> None:
         trace = functools.partial(_trace, name, arguments, unaligned)
-        self.family = Family([f"attention.{name}", repr(arguments), *unaligned], {"": trace})
+        key = [f"attention.{name}", repr(arguments), *unaligned]
+        self.family = Family(key, {"": trace}, machine=machine)
         width = next((x.width for x in arguments if isinstance(x, Variant)), 0)
         self.sizes = _TYPICAL | {"dim": width, "value_dim": width} | typical
         self.member = self.family.best(self.sizes)
@@ -66,12 +92,16 @@ kernel = functools.cache(Kernel)
 
 
 def _variant(q: Tensor, v: Tensor, scoring: Scoring) -> Variant:
-    width = next(w for w in _FORWARD if w >= max(q.size(-1), v.size(-1)))
+    width = next(w for w in _WIDTHS if w >= max(q.size(-1), v.size(-1)))
     capped = scoring.cap > 0
     prescaled = scoring.scale <= 0 or capped or scoring.is_additive
     return Variant(
         dtype_name(q.dtype), width, scoring.form, prescaled, capped, bool(scoring.dropout)
     )
+
+
+def _tiles_of(machine: Machine) -> _Tiles:
+    return _PORTABLE if machine.is_portable else _HOPPER
 
 
 def _tile(table: dict[int, tuple[Tile, Tile]], variant: Variant) -> Tile:
@@ -82,11 +112,11 @@ def pack_mask(mask: Tensor, packed: Tensor) -> None:
     """`mask` is bool, and has a row for each query."""
     mask = (mask if mask.stride(-1) == 1 else mask.contiguous()).view(torch.uint8)
     unaligned = () if layout_of(mask).suits_tma else ("mask",)
-    kernel("masks.pack", unaligned=unaligned).run(mask, packed)
+    kernel(machine_of(mask.device), "masks.pack", unaligned=unaligned).run(mask, packed)
 
 
 def mark_tiles(scoring: Scoring, by_query: bool, lengths: Sequence[int], marks: Tensor) -> None:
-    marking = kernel("masks.mark", scoring.form.rule, by_query)
+    marking = kernel(machine_of(marks.device), "masks.mark", scoring.form.rule, by_query)
     marking.run(*scoring.inputs, *scoring.numbers, *lengths, *scoring.band, marks)
 
 
@@ -105,7 +135,8 @@ def _scoring_arguments(
         lines, others = counts[::-1] if keys_first else counts
         visits = marks.new_empty(*marks.shape[:2], lines, 1 + others)
         first_row = q.size(2) if scoring.form.tiles == PACKED else 0
-        kernel("masks.visits", *tile, keys_first).run(marks, first_row, *scoring.band, visits)
+        listing = kernel(machine_of(q.device), "masks.visits", *tile, keys_first)
+        listing.run(marks, first_row, *scoring.band, visits)
         arguments.append(visits)
     return [*arguments, *scoring.inputs, *scoring.numbers]
 
@@ -121,35 +152,40 @@ def _packs_heads(queries: int, variant: Variant) -> bool:
 
 
 def forward_kernel(
-    variant: Variant, batch: int, heads: int, queries: int, keys: int
+    variant: Variant, batch: int, heads: int, queries: int, keys: int, machine: Machine = H100
 ) -> tuple[Kernel, Tile, int]:
     """The kernel, its tile, and the number of shares into which it splits the keys."""
     if queries > WGMMA_ROWS:
-        tile = _tile(_FORWARD, variant)
-        return kernel("forward.forward", variant, *tile), tile, 1
-    tile = _FEW_QUERIES[variant.width]
-    splits = min(H100.multiprocessors // (batch * heads), keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
+        tile = _tile(_tiles_of(machine).forward, variant)
+        return kernel(machine, "forward.forward", variant, *tile), tile, 1
+    tile = _tiles_of(machine).few_queries[variant.width]
+    room = machine.multiprocessors // (batch * heads)
+    splits = min(room, keys // _LEAST_KEYS_A_SPLIT, MOST_SPLITS)
     if splits < 2 or not _can_decode(variant):
-        return kernel("forward.forward", variant, *tile, queries=WGMMA_ROWS), tile, 1
-    return kernel("forward.decode", variant, *tile), tile, splits
+        return kernel(machine, "forward.forward", variant, *tile, queries=WGMMA_ROWS), tile, 1
+    return kernel(machine, "forward.decode", variant, *tile), tile, splits
 
 
-def _backward_kernel(variant: Variant, deterministic: bool) -> tuple[Kernel, Tile, bool]:
+def _backward_kernel(
+    variant: Variant, deterministic: bool, machine: Machine
+) -> tuple[Kernel, Tile, bool]:
     """The kernel, its tile, and whether it makes dQ. The widest heads leave it no registers to."""
-    tile, with_dq = _tile(_BACKWARD, variant), not deterministic and variant.width < max(_BACKWARD)
-    return kernel("backward.backward", variant, *tile, with_dq), tile, with_dq
+    tile = _tile(_tiles_of(machine).backward, variant)
+    with_dq = not deterministic and variant.width < max(_WIDTHS)
+    return kernel(machine, "backward.backward", variant, *tile, with_dq), tile, with_dq
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backward: bool) -> KernelSpec:
     """The main kernel of a pass. It takes meta tensors too."""
     (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = q.shape, v.shape
-    variant, splits = _variant(q, v, scoring), 1
+    variant, splits, machine = _variant(q, v, scoring), 1, machine_of(q.device)
     if backward:
-        chosen, _, _ = _backward_kernel(variant, torch.are_deterministic_algorithms_enabled())
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        chosen, _, _ = _backward_kernel(variant, deterministic, machine)
     else:
         if _packs_heads(queries, variant):
             heads, queries = key_heads, heads // key_heads
-        chosen, _, splits = forward_kernel(variant, batch, heads, queries, keys)
+        chosen, _, splits = forward_kernel(variant, batch, heads, queries, keys, machine)
     sizes = {"batch": batch, "heads": heads, "key_heads": key_heads, "splits": splits}
     sizes |= {"queries": queries, "keys": keys, "dim": dim, "value_dim": value_dim}
     return chosen.family.describe(chosen.member, chosen.sizes | sizes)
@@ -157,7 +193,7 @@ def describe(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, backward: bool) 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """The result, and each row's statistics."""
-    variant = _variant(q, v, scoring)
+    variant, machine = _variant(q, v, scoring), machine_of(q.device)
     both = out, statistics = results.new_out(q, v), results.new_statistics(q)
     if _packs_heads(q.size(2), variant):
         q, out, statistics, *inputs = (
@@ -166,7 +202,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, 
         )
         scoring = scoring._replace(inputs=tuple(inputs))
     batch, heads, queries, _ = q.shape
-    chosen, tile, splits = forward_kernel(variant, batch, heads, queries, k.size(2))
+    chosen, tile, splits = forward_kernel(variant, batch, heads, queries, k.size(2), machine)
     arguments = (q, k, v, *_scoring_arguments(q, k, scoring, tile))
     if splits == 1:
         chosen.run(*arguments, out, statistics)
@@ -175,7 +211,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, 
     of_parts = q.new_empty(batch, heads, splits, queries, 2, dtype=torch.float32)
     chosen.run(*arguments, parts, of_parts)
     plain = Variant(variant.dtype, variant.width)
-    kernel("forward.combine", plain).run(parts, of_parts, out, statistics)
+    kernel(machine, "forward.combine", plain).run(parts, of_parts, out, statistics)
     return both
 
 
@@ -190,25 +226,25 @@ def backward(
     deterministic: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Blocks add to dQ in whatever order they finish, unless `deterministic`."""
-    variant = _variant(q, v, scoring)
+    variant, machine = _variant(q, v, scoring), machine_of(q.device)
     plain = Variant(variant.dtype, variant.width)
     # TMA reads these, so each row starts on 16 bytes.
     padded = statistics.new_empty(2 + variant.prescaled, *q.shape[:2], ceildiv(q.size(2), 4) * 4)
     rows = padded[..., : q.size(2)].unbind()
-    prepare = kernel("backward.prepare", plain._replace(prescaled=variant.prescaled))
+    prepare = kernel(machine, "backward.prepare", plain._replace(prescaled=variant.prescaled))
     prepare.run(grad, out, statistics, *rows)
     dq, dk, dv = map(results.new_gradient, (q, k, v))
 
     def arguments(tile: Tile, keys_first: bool) -> tuple[object, ...]:
         return (q, k, v, *_scoring_arguments(q, k, scoring, tile, keys_first), grad, *rows)
 
-    chosen, tile, with_dq = _backward_kernel(variant, deterministic)
+    chosen, tile, with_dq = _backward_kernel(variant, deterministic, machine)
     if with_dq:
         dq_sum = q.new_zeros(q.shape, dtype=torch.float32)
         chosen.run(*arguments(tile, True), dk, dv, dq_sum)
-        kernel("backward.round", plain).run(dq_sum, scoring.scale, dq)
+        kernel(machine, "backward.round", plain).run(dq_sum, scoring.scale, dq)
     else:
         chosen.run(*arguments(tile, True), dk, dv)
-        tile = _tile(_QUERIES, variant)
-        kernel("backward.queries", variant, *tile).run(*arguments(tile, False), dq)
+        tile = _tile(_tiles_of(machine).queries, variant)
+        kernel(machine, "backward.queries", variant, *tile).run(*arguments(tile, False), dq)
     return dq, dk, dv

@@ -74,7 +74,7 @@ def _arrange_fused(
     if results[0].is_empty:
         return results, None
     given = [layout(tensor) for tensor in (a, *b, *inputs)]
-    return results, arrange_fused(given, results, len(b), epilogue, joined)
+    return results, plans.for_device(arrange_fused(given, results, len(b), epilogue, joined), a)
 
 
 def _arrange_side_by_side(
@@ -86,7 +86,7 @@ def _arrange_side_by_side(
     if all(result.is_empty for result in results):
         return results, None
     given = [contiguous(dtype, (0,)) if x is None else layout(x) for x in (a, *b, *bias)]
-    return results, arrange_side_by_side(given, results)
+    return results, plans.for_device(arrange_side_by_side(given, results), a)
 
 
 def _run(

@@ -9,7 +9,7 @@ import torch
 
 from torch_tilescale.lowering.dtypes import is_float
 from torch_tilescale.lowering.launch import KernelSpec
-from torch_tilescale.lowering.machine import WARPGROUP_WARPS
+from torch_tilescale.lowering.machine import H100, WARPGROUP_WARPS, Machine
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.gemm.problem import (
     AnyVariant,
@@ -50,10 +50,14 @@ def _trace(variant: AnyVariant, tile: Tile) -> "Program":
 
 
 @functools.cache
-def family(variant: AnyVariant, tiles: tuple[Tile, ...] = PLAIN) -> Family:
+def family(variant: AnyVariant, tiles: tuple[Tile, ...] = PLAIN, machine: Machine = H100) -> Family:
     programs = {tile.name: functools.partial(_trace, variant, tile) for tile in tiles}
     facts = (f"{name}={value}" for name, value in asdict(variant).items())
-    return Family([_NAMES[type(variant)], *facts], programs)
+    return Family([_NAMES[type(variant)], *facts], programs, machine=machine)
+
+
+def _family_of(problem: Problem, tiles: tuple[Tile, ...]) -> Family:
+    return family(problem.variant, tiles, problem.machine)
 
 
 def _default_tiles(problem: Problem) -> tuple[Tile, ...]:
@@ -74,10 +78,12 @@ def _sizes(problem: Problem) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _menu(problem: Problem, tiles: tuple[Tile, ...]) -> list[Member]:
-    kernels = family(problem.variant, tiles)
+    kernels = _family_of(problem, tiles)
     if tiles[0].streams:
-        # A second warpgroup would read all the weights from shared memory again.
         ranked = kernels.rank(_sizes(replace(problem, m=tiles[0].m)))
+        if problem.machine.is_portable:
+            return ranked[:1]
+        # A second warpgroup would read all the weights from shared memory again.
         return [next(member for member in ranked if _has_one_consumer(member))]
     samples = [_sizes(replace(problem, m=m)) for m in _SAMPLES_OF_M]
     return kernels.shortlist(samples, _KERNELS_FOR_ANY_M)
@@ -95,23 +101,23 @@ def choose(problem: Problem, tiles: tuple[Tile, ...] = ()) -> Member:
     n, *more_n = (ceildiv(n, narrowest) * narrowest for n in (problem.n, *problem.more_n))
     k = 1 << max(problem.k - 1, 0).bit_length()
     menu = _menu(replace(problem, m=0, n=n, k=k, more_n=tuple(more_n)), tiles)
-    return family(problem.variant, tiles).rank(_sizes(problem), among=menu)[0]
+    return _family_of(problem, tiles).rank(_sizes(problem), among=menu)[0]
 
 
 def microseconds(problem: Problem) -> float:
     """The estimate for the best kernel with no split, since only those have been timed."""
     tiles = tiles_for(problem)
-    estimate = family(problem.variant, tiles).estimate(choose(problem, tiles), _sizes(problem))
+    estimate = _family_of(problem, tiles).estimate(choose(problem, tiles), _sizes(problem))
     return estimate.microseconds
 
 
 def select(problem: Problem, tiles: tuple[Tile, ...] = ()) -> Executable:
     tiles = tiles or _default_tiles(problem)
-    return family(problem.variant, tiles).executable_of(choose(problem, tiles))
+    return _family_of(problem, tiles).executable_of(choose(problem, tiles))
 
 
 def describe(problem: Problem) -> KernelSpec:
-    kernels = family(problem.variant, _default_tiles(problem))
+    kernels = _family_of(problem, _default_tiles(problem))
     return kernels.describe(choose(problem), _sizes(problem))
 
 
@@ -130,7 +136,7 @@ def select_by_timing(
     # The estimates know nothing of a split's costs, so each is timed, beside the best of the rest.
     unsplit = tiles_for(problem)
     others = [tile for tile in rival_tiles(problem) if tile not in unsplit]
-    kernels = family(problem.variant, (*unsplit, *others))
+    kernels = _family_of(problem, (*unsplit, *others))
     named = {member.summary: member for member in kernels.members}
     default, *rivals = (
         named[choose(problem, tiles).summary] for tiles in ((), unsplit, *zip(others))

@@ -5,7 +5,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,14 +15,17 @@ from torch_tilescale import _torch_private
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.ops.gemm import kernels
 from torch_tilescale.ops.gemm.arrangement import Arrangement, Padding, arrange, contiguous
+from torch_tilescale.ops.gemm.fused_arrangement import FusedArrangement
 from torch_tilescale.ops.gemm.problem import Problem
 from torch_tilescale.ops.gemm.shapes import check_out, output_shape
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import Launch, dtype_name, layout_of
+from torch_tilescale.runtime.targets import machine_of
 
 MAX_PLANS = 4096
 
+_Arranged = TypeVar("_Arranged", Arrangement, FusedArrangement)
 Padder: TypeAlias = Callable[[Tensor], Tensor] | None
 # What allocates the output, launches, pads a and pads b. A named tuple would unpack more slowly.
 _Plan: TypeAlias = tuple[Callable[[], Tensor], Launch, Padder, Padder]
@@ -132,7 +136,12 @@ def _arrange(
     if 0 in shape:
         return None
     c = contiguous(dtype_name(a.dtype), shape) if out is None else layout(out)
-    return arrange(layout(a), layout(b), c, None if bias is None else layout(bias))
+    return for_device(arrange(layout(a), layout(b), c, None if bias is None else layout(bias)), a)
+
+
+def for_device(arrangement: _Arranged, like: Tensor) -> _Arranged:
+    problem = replace(arrangement.problem, machine=machine_of(like.device))
+    return replace(arrangement, problem=problem)
 
 
 def prepare(

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torch_tilescale.lowering.machine import H100, Machine
+
 BiasKind = Literal["none", "row", "strided"]
 # Along which of a tile's axes an epilogue's input varies.
 Spread = Literal["scalar", "row", "column", "tile"]
@@ -68,3 +70,4 @@ class Problem:
     n: int
     k: int
     more_n: tuple[int, ...] = ()
+    machine: Machine = H100

@@ -28,7 +28,7 @@ _CLEAR_MICROSECONDS, _CLEAR_SHARE = 1.5, 0.25
 def rival_tiles(problem: Problem) -> tuple[Tile, ...]:
     """The lowest tile that holds the rows, whole and in each split that K is long enough for."""
     heights = [m for m in _HEIGHTS if _has_room(problem, SKINNY._replace(m=m, splits=2))]
-    if problem.m > _MOST_ROWS or not heights:
+    if problem.m > _MOST_ROWS or problem.machine.is_portable or not heights:
         return ()
     whole = SKINNY._replace(m=next((m for m in heights if m >= problem.m), heights[-1]))
     most = ceildiv(problem.k, whole.k) // _FEWEST_STEPS

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from torch_tilescale.lowering.dtypes import BYTES
-from torch_tilescale.lowering.machine import H100, WGMMA_ROWS
+from torch_tilescale.lowering.machine import H100, WGMMA_ROWS, Machine
 from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.ops.expression import text
 from torch_tilescale.ops.gemm.problem import FusedVariant, Problem
@@ -37,14 +37,26 @@ PLAIN = (Tile(128, 256), Tile(128, 192), Tile(128, 128), Tile(128, 64), Tile(64,
 _PAIRED = (Tile(128, 128), Tile(128, 96), Tile(128, 64), Tile(64, 128), Tile(64, 64))
 # TMA takes longer to fill a row with zeros than to load one, so a tile should have few to fill.
 SKINNY = Tile(16, 64, 128)
+# With no clusters to split K, narrower tiles are what gives every multiprocessor a block.
+_PORTABLE_SKINNY = SKINNY._replace(n=32)
 _SKINNY_WEIGHTS = 1 << 20
 
 # What a block can spare for tiles: 192 registers in each of 256 threads, and the shared memory that
 # staging its stores leaves.
 _REGISTER_BYTES, _SHARED_BYTES = 192 << 10, 208 << 10
+_PORTABLE_REGISTER_BYTES = 128 << 10
 _SHALLOWEST_RING = 3
 _INBOX_SLOTS = 3  # Of T.cluster_reduce.
 _LARGE_TILE = 128 * 128
+
+
+def plain_tiles(machine: Machine) -> tuple[Tile, ...]:
+    """Largest first. Where shared memory is short, so are the large tiles' steps along K."""
+    if not machine.is_portable:
+        return PLAIN
+    widest = PLAIN[0]
+    is_roomy = _SHALLOWEST_RING * (widest.m + widest.n) * widest.k * 2 <= machine.shared_bytes
+    return widest._replace(k=widest.k if is_roomy else 32), Tile(128, 128, 32), *PLAIN[-3:]
 
 
 def has_few_rows(problem: Problem) -> bool:
@@ -64,20 +76,20 @@ def tile_count(problem: Problem, tile: Tile) -> int:
 
 def tiles_for(problem: Problem) -> tuple[Tile, ...]:
     """None of these is split."""
-    variant = problem.variant
+    variant, machine = problem.variant, problem.machine
     if is_skinny(problem):
-        return (SKINNY,)
+        return (_PORTABLE_SKINNY if machine.is_portable else SKINNY,)
     if not isinstance(variant, FusedVariant):
-        return PLAIN
-    offered = PLAIN if variant.products == 1 else _PAIRED
-    fitting = tuple(tile for tile in offered if fits(variant, tile)) or offered[-1:]
+        return plain_tiles(machine)
+    offered = plain_tiles(machine) if variant.products == 1 or machine.is_portable else _PAIRED
+    fitting = tuple(tile for tile in offered if fits(variant, tile, machine)) or offered[-1:]
     # The estimates flatter small tiles, which lose to large ones once those fill the GPU.
     large = tuple(tile for tile in fitting if tile.m * tile.n * variant.products >= _LARGE_TILE)
     outputs = problem.batch * problem.m * problem.n * variant.products
-    return large if large and outputs >= 2 * H100.multiprocessors * _LARGE_TILE else fitting
+    return large if large and outputs >= 2 * machine.multiprocessors * _LARGE_TILE else fitting
 
 
-def fits(variant: FusedVariant, tile: Tile) -> bool:
+def fits(variant: FusedVariant, tile: Tile, machine: Machine = H100) -> bool:
     """Whether it leaves the epilogue room for its inputs and its results."""
     results = sum(BYTES[term.dtype] for term in text.parse(variant.epilogue))
     held = max(BYTES["float32"] * variant.products, results)
@@ -85,4 +97,6 @@ def fits(variant: FusedVariant, tile: Tile) -> bool:
     ring = _SHALLOWEST_RING * (tile.m + variant.products * tile.n) * tile.k * BYTES[variant.dtype]
     inbox = _INBOX_SLOTS * BYTES["float32"] * variant.products * (tile.splits > 1)
     area = tile.m * tile.n
+    if machine.is_portable:  # The inputs take the ring's place, and the operands need registers.
+        return area * held <= _PORTABLE_REGISTER_BYTES and area * fetched <= machine.shared_bytes
     return area * held <= _REGISTER_BYTES and ring + area * (fetched + inbox) <= _SHARED_BYTES

@@ -4,6 +4,7 @@ import functools
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from torch_tilescale.lowering.machine import H100, Machine
 from torch_tilescale.ops.grouped_gemm.variant import Variant
 from torch_tilescale.runtime.executable import Executable
 from torch_tilescale.runtime.family import Family
@@ -24,14 +25,14 @@ def _trace(variant: Variant, tile: tuple[int, int]) -> "Program":
 
 
 @functools.cache
-def family(variant: Variant) -> Family:
+def family(variant: Variant, machine: Machine = H100) -> Family:
     facts = (f"{name}={value}" for name, value in asdict(variant).items())
     programs = {name: functools.partial(_trace, variant, tile) for name, tile in TILES.items()}
-    return Family(["grouped_gemm", *facts], programs)
+    return Family(["grouped_gemm", *facts], programs, machine=machine)
 
 
 @functools.cache
-def preparation(program: str, option: int | str) -> Executable:
+def preparation(program: str, option: int | str, machine: Machine) -> Executable:
     """The small kernel that `programs.<program>_program(option)` gives."""
 
     def trace() -> "Program":
@@ -40,5 +41,5 @@ def preparation(program: str, option: int | str) -> Executable:
         traced: Program = getattr(programs, f"{program}_program")(option)
         return traced
 
-    kernels = Family([program, str(option)], {"": trace}, specialize=False)
+    kernels = Family([program, str(option)], {"": trace}, specialize=False, machine=machine)
     return kernels.executable_of(kernels.best(_TYPICAL_SIZES))

@@ -14,6 +14,7 @@ from torch_tilescale.ops.grouped_gemm.shapes import output_shape
 from torch_tilescale.ops.grouped_gemm.variant import ENTRY, STEP, Variant, most_tiles
 from torch_tilescale.ops.planning import Operand, Work, planned
 from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.targets import machine_of
 
 _Run = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -27,13 +28,13 @@ class _Arrangement:
     work: Work
 
 
-def _arrange(of_a: Layout, of_b: Layout, groups: int) -> _Arrangement:
+def _arrange(of_a: Layout, of_b: Layout, groups: int, device: torch.device) -> _Arrangement:
     (m, k), n, by_rows = of_a.shape, of_b.shape[-1], len(of_b.shape) == 3
     a, b = Operand.of(of_a, flipped=not by_rows), Operand.of(of_b, None if by_rows else False)
     c = contiguous(of_a.dtype, (m, n) if by_rows else (groups, m, n))
     variant = Variant("rows" if by_rows else "depth", c.dtype, b.flipped, c.suits_tma_stores)
     sizes = {"G": groups, "layers": groups, "M": m, "N": n, "K": k}
-    work = Work(kernels.family(variant), sizes, tokens="M" if by_rows else "K")
+    work = Work(kernels.family(variant, machine_of(device)), sizes, tokens="M" if by_rows else "K")
     return _Arrangement(a, b, c, contiguous("int32", (groups,)), work)
 
 
@@ -44,7 +45,7 @@ def describe(a: Tensor, b: Tensor, offs: Tensor) -> KernelSpec | None:
     of_a, of_b = example_layout(a), example_layout(b)
     if a.dim() == 3:
         of_a, of_b = transposed(of_b), transposed(of_a)
-    return _arrange(of_a, of_b, example(offs.shape[0])).work.describe()
+    return _arrange(of_a, of_b, example(offs.shape[0]), a.device).work.describe()
 
 
 def _plan(a: Tensor, b: Tensor, offs: Tensor) -> _Run:
@@ -53,7 +54,7 @@ def _plan(a: Tensor, b: Tensor, offs: Tensor) -> _Run:
         return lambda a, b, offs: a.new_zeros(shape)
     if a.dim() == 3:  # Groups of columns are groups of the transpose's rows.
         return lambda a, b, offs: a.new_empty(shape).copy_(grouped_gemm(b.mT, a.mT, offs).mT)
-    arrangement = _arrange(example_layout(a), example_layout(b), len(offs))
+    arrangement = _arrange(example_layout(a), example_layout(b), len(offs), a.device)
     multiply = (_by_rows if b.dim() == 3 else _by_depth)(arrangement, a)
     make_a, make_b = arrangement.a.maker(a), arrangement.b.maker(b)
     if offs.is_contiguous() and not example_layout(offs).misalignment:
@@ -66,7 +67,7 @@ def _by_rows(arranged: _Arrangement, like: Tensor) -> _Run:
     work, offs, c = arranged.work, arranged.offs, arranged.c
     rows, (tile_m, _) = c.shape[0], kernels.TILES[work.member.program]
     tiles = contiguous("int32", (most_tiles(rows, offs.shape[0], tile_m), ENTRY))
-    listing = kernels.preparation("tile_list", tile_m)
+    listing = kernels.preparation("tile_list", tile_m, work.family.machine)
     list_tiles = listing.prepare(like.device, {"offs": offs, "tiles": tiles})
     multiply = work.prepare(
         like.device, a=arranged.a.layout, b=arranged.b.layout, c=c, offs=offs, tiles=tiles
@@ -90,7 +91,8 @@ def _by_depth(arranged: _Arrangement, like: Tensor) -> _Run:
         for name, width in (("a_tails", m), ("b_tails", n))
     }
     inputs = {"a": arranged.a.layout, "b": arranged.b.layout, **tails, "offs": arranged.offs}
-    copy_tails = kernels.preparation("tails", dtype).prepare(like.device, inputs)
+    copying = kernels.preparation("tails", dtype, arranged.work.family.machine)
+    copy_tails = copying.prepare(like.device, inputs)
     multiply = arranged.work.prepare(like.device, **inputs, c=arranged.c)
     allocators = [allocator_for(layout, like) for layout in (*tails.values(), arranged.c)]
 

@@ -6,7 +6,9 @@ from torch_tilescale.ops.gemm.tiles import Tile
 from torch_tilescale.ops.tensor_types import strided
 
 
-def product_program(dtype: str, flip_a: bool, flip_b: bool, adds: bool, tile: Tile) -> Program:
+def product_program(
+    dtype: str, flip_a: bool, flip_b: bool, adds: bool, has_tma: bool, tile: Tile
+) -> Program:
     """`c = a @ b`, or `c += a @ b`. One block adds to each element, so the sum is repeatable."""
     M, N, K = T.dynamic("M, N, K")
     order_a, order_b = -1 if flip_a else 1, -1 if flip_b else 1
@@ -28,6 +30,6 @@ def product_program(dtype: str, flip_a: bool, flip_b: bool, adds: bool, tile: Ti
             if adds:
                 T.atomic_add(c[row, column], acc)
             else:
-                T.copy(acc, c[row, column], prefer_instruction="tma")
+                T.copy(acc, c[row, column], prefer_instruction="tma" if has_tma else None)
 
     return wide_gemm

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_tilescale.ops.reduction import tiling
 from torch_tilescale.ops.reduction.jobs import Job, Run
+from torch_tilescale.runtime.targets import machine_of
 
 _FLOAT = torch.float32
 
@@ -100,7 +101,8 @@ def norm_backward(
     matrices = {**inputs, "grad_summed": grad_summed, "dx": dx}
     element_bytes = max(t.itemsize for t in matrices.values() if t is not None)
     heavy = grad_summed is not None
-    plan = tiling.plan_norm_backward(element_bytes, statistics.numel() // 2, width, heavy)
+    count, machine = statistics.numel() // 2, machine_of(x.device)
+    plan = tiling.plan_norm_backward(element_bytes, count, width, heavy, machine)
     if plan.two_passes:
         per_row["sums"] = _per_row(x, dim, 2)
         run(Job("norm_backward.row_sums", (centered,), dim, inputs, per_row, {"weight": weight}))

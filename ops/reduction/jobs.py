@@ -13,6 +13,7 @@ from torch_tilescale.ops.reduction.folding import fold
 from torch_tilescale.ops.reduction.tiling import Access
 from torch_tilescale.ops.reduction.variant import RULER, Kind, Variant
 from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.targets import machine_of
 
 # On shorter rows, too many warps would hold one of the two runs that the row's ends cut.
 _LEAST_SHIFTED_RUNS = 512
@@ -57,7 +58,8 @@ def arrange(job: Job, layouts: Mapping[str, Layout]) -> tuple[Variant, dict[str,
     wide = [folded[name] for name in matrices]
     # A norm's threads keep their columns from row to row, along with the weights there.
     width, moves_freely = wide[0].shape[-1], not job.program.startswith("norm")
-    chosen = tiling.choose(job.program, _access(wide, moves_freely), width, job.heavy)
+    machine = machine_of(next(iter(job.tensors.values())).device)
+    chosen = tiling.choose(job.program, _access(wide, moves_freely), width, job.heavy, machine)
     kinds = []
     for name, layout in folded.items():
         # Only what holds for every count of rows may be compiled in.
@@ -65,7 +67,8 @@ def arrange(job: Job, layouts: Mapping[str, Layout]) -> tuple[Variant, dict[str,
         aligned = name not in per_row and _is_aligned(layout)
         kinds.append((name, Kind(layout.dtype, packed, aligned)))
     folded[RULER] = Layout("float32", (width // chosen.unit, 0), (0, 1))
-    return Variant(job.program, job.options, chosen, wide[0].shape[0] != 1, tuple(kinds)), folded
+    grouped = wide[0].shape[0] != 1
+    return Variant(job.program, job.options, chosen, grouped, tuple(kinds), machine), folded
 
 
 def _is_packed(layout: Layout) -> bool:

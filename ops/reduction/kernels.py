@@ -43,7 +43,7 @@ class _Kernel:
     def __init__(self, variant: Variant) -> None:
         key, trace = [f"rows.{variant.program}", repr(variant)], functools.partial(_trace, variant)
         # Blocks overlap each other's waits, and a producer's warps would only take their places.
-        self.family = Family(key, {"": trace}, specialize=False)
+        self.family = Family(key, {"": trace}, specialize=False, machine=variant.machine)
         self.sizes = _TYPICAL | {"runs": variant.tiling.columns // variant.tiling.unit}
         self.sizes |= {f"{name}_stride{dim}": 0 for name, _ in variant.tensors for dim in (0, 1)}
         best = self.family.rank(self.sizes)[0].candidate

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch_tilescale.lowering.launch import ALIGNMENT
-from torch_tilescale.lowering.machine import H100, LARGEST_CLUSTER, PORTABLE_CLUSTER, WARP
+from torch_tilescale.lowering.machine import H100, LARGEST_CLUSTER, PORTABLE_CLUSTER, WARP, Machine
 from torch_tilescale.lowering.sizes import ceildiv
 
 _LEAST_THREADS, _MOST_THREADS = 128, 256
@@ -105,16 +105,21 @@ _APPETITES = {
 }
 
 
-def choose(program: str, access: Access, width: int, heavy: bool = False) -> Tiling:
+def choose(
+    program: str, access: Access, width: int, heavy: bool = False, machine: Machine = H100
+) -> Tiling:
     """Widths fall into a few classes for each doubling. The count of rows plays no part."""
+    blocks = 1 if machine.is_portable else PORTABLE_CLUSTER
     if program == "loss.total":
-        return Tiling(512, 1, 512, parts=8, vector=1, cluster=PORTABLE_CLUSTER)
+        return Tiling(512, 1, 512, parts=8, vector=1, cluster=blocks)
     if program == "norm_backward.column_sums":  # The narrower the rows, the more shares there are.
         lanes = min(_power_of_two(ceildiv(1 << 17, max(width, 1))), WARP)
         return Tiling(256, 256 // lanes, lanes, parts=8, vector=1, across=True, resident=4)
     appetite = _APPETITES[program]
-    is_long = width > PORTABLE_CLUSTER * appetite.block
-    may_park = program == "softmax.forward" and access.aligned and is_long
+    if machine.is_portable:
+        appetite = replace(appetite, most_blocks=1)
+    is_long = width > blocks * appetite.block
+    may_park = program == "softmax.forward" and access.aligned and is_long and blocks > 1
     if may_park and (parked := _parked(access, width)):
         return parked
     tiling = _spread(appetite, access, width)
@@ -125,7 +130,7 @@ def choose(program: str, access: Access, width: int, heavy: bool = False) -> Til
             tiling = replace(_spread(appetite, access, appetite.block), streams=True)
     if program == "softmax.backward" and tiling.lanes <= WARP:
         heavy = True  # With no barrier between its two uses, ptxas keeps a tile widened.
-    return replace(tiling, resident=_residents(appetite, access, tiling, heavy))
+    return replace(tiling, resident=_residents(appetite, access, tiling, heavy, machine))
 
 
 def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
@@ -163,13 +168,15 @@ def _spread(appetite: _Appetite, access: Access, width: int) -> Tiling:
     return Tiling(threads, rows, lanes, parts, vector, cluster, streams, access.shifted, across > 1)
 
 
-def _residents(appetite: _Appetite, access: Access, tiling: Tiling, heavy: bool) -> int:
+def _residents(
+    appetite: _Appetite, access: Access, tiling: Tiling, heavy: bool, machine: Machine
+) -> int:
     held = tiling.rows * tiling.columns // tiling.threads
     words = access.element_bytes / 4 if tiling.vector > 1 else 1
     registers = held * (appetite.floats + (appetite.copies + heavy) * words) + _WORKING_REGISTERS
     registers += _ROW_REGISTERS * (tiling.rows * tiling.lanes // tiling.threads - 1)
     registers += _PREDICATE_REGISTERS * (tiling.vector == 1)
-    threads = min(int(H100.registers / registers), H100.resident_warps * WARP)
+    threads = min(int(machine.registers / registers), machine.resident_warps * WARP)
     return max(threads // tiling.threads, 1)
 
 
@@ -194,12 +201,14 @@ class NormBackward(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_norm_backward(element_bytes: int, count: int, width: int, heavy: bool) -> NormBackward:
-    """It depends on the sizes alone, not on the card, so the sums' order is always the same."""
+def plan_norm_backward(
+    element_bytes: int, count: int, width: int, heavy: bool, machine: Machine = H100
+) -> NormBackward:
+    """It depends on the sizes and the kind of GPU alone, so the sums' order is repeatable."""
     vector = ALIGNMENT // element_bytes
     access = Access(element_bytes, 1 if width % vector else vector)
-    tiling = choose("norm_backward.gradients", access, width, heavy)
-    places = _CLUSTERED_MULTIPROCESSORS if tiling.cluster > 2 else H100.multiprocessors
+    tiling = choose("norm_backward.gradients", access, width, heavy, machine)
+    places = _CLUSTERED_MULTIPROCESSORS if tiling.cluster > 2 else machine.multiprocessors
     side_by_side = ceildiv(width, tiling.columns) if tiling.streams else tiling.cluster
     at_once = max(places * tiling.resident // side_by_side, 1)
     worthwhile = max(ceildiv(count, _LEAST_ROWS_A_SHARE), _FEW_ELEMENTS // max(width, 1))

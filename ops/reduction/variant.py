@@ -1,8 +1,9 @@
 """The facts that are compiled into a row kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch_tilescale.lowering.machine import H100, Machine
 from torch_tilescale.ops.reduction.tiling import Tiling
 
 # An empty tensor that every program takes. Its length is the number of runs in a row, which tells
@@ -28,3 +29,4 @@ class Variant:
     tiling: Tiling
     grouped: bool  # Whether the rows need two strides.
     tensors: tuple[tuple[str, Kind], ...]
+    machine: Machine = field(default=H100, repr=False)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.machine import H100, Machine
 from torch_tilescale.ops.scaled_gemm.variant import Variant
 from torch_tilescale.runtime.family import Family, Member
 
@@ -40,7 +40,8 @@ def _trace(variant: Variant, tile: tuple[int, int]) -> "Program":
 
 
 @functools.cache
-def family(variant: Variant) -> Family:
+def family(variant: Variant, machine: Machine = H100) -> Family:
     facts = (f"{name}={value}" for name, value in asdict(variant).items())
-    programs = {_name(tile): functools.partial(_trace, variant, tile) for tile in TILES}
-    return Family(["scaled_gemm", *facts], programs)
+    tiles = TILES[2:] if machine.is_portable else TILES  # Two sums leave no room for operands.
+    programs = {_name(tile): functools.partial(_trace, variant, tile) for tile in tiles}
+    return Family(["scaled_gemm", *facts], programs, machine=machine)

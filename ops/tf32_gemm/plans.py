@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.ops.gemm.arrangement import contiguous
 from torch_tilescale.ops.gemm.plans import example, example_layout
 from torch_tilescale.ops.planning import Operand, Product, Work, planned
 from torch_tilescale.ops.tf32_gemm.shapes import output_shape
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.targets import machine_of
 
 if TYPE_CHECKING:
     from torch_tilescale.lowering.ir.nodes import Program
@@ -21,20 +23,22 @@ if TYPE_CHECKING:
 TILES = ((128, 256), (128, 128), (64, 128), (64, 64))
 
 
-def _trace(biased: bool, aligned_output: bool, tile: tuple[int, int]) -> "Program":
+def _trace(
+    biased: bool, aligned_output: bool, machine: Machine, tile: tuple[int, int]
+) -> "Program":
     from torch_tilescale.ops.tf32_gemm.program import tf32_program
 
     return replace(
-        tf32_program(biased, aligned_output, *tile),
+        tf32_program(biased, aligned_output and not machine.is_portable, *tile),
         unaligned=frozenset(() if aligned_output else ["c"]),
     )
 
 
 @functools.cache
-def _family(biased: bool, aligned_output: bool) -> Family:
-    trace = functools.partial(_trace, biased, aligned_output)
+def _family(biased: bool, aligned_output: bool, machine: Machine) -> Family:
+    trace = functools.partial(_trace, biased, aligned_output, machine)
     programs = {f"{m}x{n}": functools.partial(trace, (m, n)) for m, n in TILES}
-    return Family(["tf32_gemm", f"{biased=}", f"{aligned_output=}"], programs)
+    return Family(["tf32_gemm", f"{biased=}", f"{aligned_output=}"], programs, machine=machine)
 
 
 def _batched(layout: Layout) -> Layout:
@@ -52,9 +56,8 @@ def arrange(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Product:
     c = _batched(result)
     (batch, m, n), k = c.shape, example(a.shape[-1])
     sizes = {"batch": batch, "a_batch": batch, "b_batch": batch, "M": m, "N": n, "K": k}
-    return Product(
-        inputs, c, result, Work(_family(bias is not None, c.suits_tma_stores), sizes, "M")
-    )
+    kernels = _family(bias is not None, c.suits_tma_stores, machine_of(a.device))
+    return Product(inputs, c, result, Work(kernels, sizes, "M"))
 
 
 def describe(a: Tensor, b: Tensor, bias: Tensor | None = None) -> KernelSpec | None:

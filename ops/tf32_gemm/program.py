@@ -7,7 +7,7 @@ from torch_tilescale.ops.tensor_types import strided
 _STEP = 32
 
 
-def tf32_program(biased: bool, aligned_output: bool, tile_m: int, tile_n: int) -> Program:
+def tf32_program(biased: bool, stores_by_tma: bool, tile_m: int, tile_n: int) -> Program:
     """`c = a @ b.mT + bias`. A batch of one serves every `z`."""
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
     A, B = strided("a", T.float32, a_batch, M, K), strided("b", T.float32, b_batch, N, K)
@@ -32,6 +32,6 @@ def tf32_program(biased: bool, aligned_output: bool, tile_m: int, tile_n: int) -
                 T.copy(bias[0][0, column], bias_tile)
                 for i, j in T.Parallel(tile_m, tile_n):
                     acc[i, j] += bias_tile[j]
-            T.copy(acc, c[z, row, column], prefer_instruction="tma" if aligned_output else None)
+            T.copy(acc, c[z, row, column], prefer_instruction="tma" if stores_by_tma else None)
 
     return tf32_gemm

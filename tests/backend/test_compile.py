@@ -121,6 +121,7 @@ def test_only_hopper_is_taken_even_by_force(capability, taken, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
     refusal = "the GPU is Some GPU, and TileScale has fast kernels for Hopper (sm_90) only"
+    refusal += " (the option portable runs untuned ones)"
     policy = Policy(force=True, emulate=True, assume_hopper=True)
     assert policy.why_not_on(torch.device("cuda", 0)) == (None if taken else refusal)
 

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend.candidate import Candidate
+from torch_tilescale.lowering.machine import H100, machine_with
+from torch_tilescale.runtime import targets
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 
-HOPPER = (9, 0)
 FAMILIES = ("attention", "fusion", "gemm", "rows")
 
 
@@ -21,7 +22,8 @@ class Policy:
     `force` takes all that can run, whatever its speed. `emulate` takes CPU tensors too.
     `assume_hopper` decides for CPU tensors as if they were on an H100. `timed_candidates` is how
     many kernels to time for each operation, or 0 to choose by estimate. `disabled` names the
-    families that are left to Inductor.
+    families that are left to Inductor. `portable` takes GPUs that the kernels are not tuned for,
+    and `target` is the machine that the environment forces.
     """
 
     force: bool = False
@@ -29,6 +31,8 @@ class Policy:
     assume_hopper: bool = False
     timed_candidates: int = 0
     disabled: tuple[str, ...] = ()
+    portable: bool = False
+    target: str | None = None
 
     @classmethod
     def from_options(
@@ -36,9 +40,7 @@ class Policy:
     ) -> tuple["Policy", dict[str, object]]:
         """The policy of `torch.compile`'s options and the environment, and Inductor's options."""
         rest = dict(options)
-        force = rest.pop("force", False)
-        if not isinstance(force, bool):
-            raise TypeError(f"The option force is {force!r}; it must be True or False.")
+        force, portable = _flag(rest, "force"), _flag(rest, "portable")
         tunes = (mode or "").startswith("max-autotune") or bool(rest.get("max_autotune"))
         timed = rest.pop("timed_candidates", DEFAULT_CANDIDATES if tunes else 0)
         if type(timed) is not int or timed < 0:
@@ -49,8 +51,9 @@ class Policy:
         setting = os.environ.get("TILESCALE_EMULATE", "")
         if setting not in ("", "0", "1"):
             raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
-        emulate = setting == "1"
-        return cls(force or emulate, emulate, timed_candidates=timed, disabled=disabled), rest
+        emulate, forced = setting == "1", targets.forced_machine()
+        policy = cls(force or emulate, emulate, timed_candidates=timed, disabled=disabled)
+        return replace(policy, portable=portable, target=forced.arch if forced else None), rest
 
     def why_left(self, candidate: Candidate) -> str | None:
         """Why the candidate stays with Inductor, or None to take it."""
@@ -61,23 +64,35 @@ class Policy:
         for family in _families_of(candidate.offer.op):
             if family in self.disabled:
                 return f"the option disable names {family}"
-        return self.why_not_on(candidate.device) or (
-            None if self.force else candidate.offer.why_slow
-        )
+        if reason := self.why_not_on(candidate.device):
+            return reason
+        if candidate.offer.op == "scaled_gemm" and not targets.machine_of(candidate.device).has_fp8:
+            return "fp8 needs sm_89 or later"
+        return None if self.force else candidate.offer.why_slow
 
     def may_fuse(self, device: torch.device) -> bool:
         return {"gemm", "fusion"}.isdisjoint(self.disabled) and self.why_not_on(device) is None
 
     def why_not_on(self, device: torch.device) -> str | None:
         if device.type == "cuda":
-            if torch.version.hip is None and torch.cuda.get_device_capability(device) == HOPPER:
+            is_nvidia = torch.version.hip is None
+            machine = machine_with(torch.cuda.get_device_capability(device)) if is_nvidia else None
+            if machine is H100 or (machine and self.portable):
                 return None
             name = torch.cuda.get_device_name(device)
-            return f"the GPU is {name}, and TileScale has fast kernels for Hopper (sm_90) only"
+            reason = f"the GPU is {name}, and TileScale has fast kernels for Hopper (sm_90) only"
+            return reason + " (the option portable runs untuned ones)" * bool(machine)
         if device.type == "cpu" and (self.emulate or self.assume_hopper):
             return None
         way_out = " (TILESCALE_EMULATE=1 runs them on the emulator)" if device.type == "cpu" else ""
         return f"the tensors are on {device.type}, and the kernels need a Hopper GPU{way_out}"
+
+
+def _flag(options: dict[str, object], name: str) -> bool:
+    value = options.pop(name, False)
+    if not isinstance(value, bool):
+        raise TypeError(f"The option {name} is {value!r}; it must be True or False.")
+    return value
 
 
 def _families_of(op: str) -> tuple[str, ...]:

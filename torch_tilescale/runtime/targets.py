@@ -40,19 +40,21 @@ def machine_of(device: torch.device) -> Machine:
     """The emulator stands for an H100, and so does a GPU that exists only in a trace."""
     if forced := forced_machine():
         return forced
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return H100
-    return _of_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return _of_gpu(device.index) if device.type == "cuda" else H100
 
 
 def likely_machine() -> Machine:
     """What to compile for before any tensor is seen."""
-    usable = torch.cuda.is_available() and machine_with(torch.cuda.get_device_capability())
-    return machine_of(torch.device("cuda" if usable else "cpu"))
+    present = (
+        machine_with(torch.cuda.get_device_capability()) if torch.cuda.is_available() else None
+    )
+    return forced_machine() or present or H100
 
 
 @functools.cache
-def _of_gpu(index: int) -> Machine:
+def _of_gpu(index: int | None) -> Machine:
+    if not torch.cuda.is_available():
+        return H100
     major, minor = torch.cuda.get_device_capability(index)
     if (machine := machine_with((major, minor))) is None:
         raise DeviceError(f"cuda:{index} is an sm_{major}{minor} GPU; kernels need sm_80 or later.")
