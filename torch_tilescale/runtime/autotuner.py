@@ -5,9 +5,10 @@ import contextvars
 import copy
 import functools
 import inspect
+import itertools
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -261,10 +262,43 @@ def _tune(
         raise ArgumentError(
             "Tuning cannot run while a CUDA graph is captured. Call it once before."
         )
+    built = _built(build, configs, device.type == "cuda")
+    first = next(built)
+    launch, candidates = first[1]._launches[0], itertools.chain([first], built)
+    if launch.ranks.group is None:
+        return _fastest(candidates, trial, called_with)
+    if launch.measures:
+        raise ArgumentError(
+            "With compile_once, tune either the configs or the schedules, not both."
+        )
+    listed = list(candidates)  # Every rank takes part in each compile.
+
+    def winner() -> tuple[int, float, float | None]:
+        result = _fastest(listed, trial, called_with)
+        place = [dict(config) for config, _ in listed].index(result.config)
+        return place, result.latency, result.ref_latency
+
+    place, latency, ref_latency = launch.ranks.from_root(winner)
+    return _result(*listed[place], latency, ref_latency)
+
+
+def _result(
+    config: Config, kernel: Kernel, latency: float, ref_latency: float | None
+) -> AutotuneResult:
+    kernel = copy.copy(kernel)  # `jit` gives the original to calls that name their own config.
+    kernel.config, kernel.latency, kernel.ref_latency = dict(config), latency, ref_latency
+    return AutotuneResult(kernel, kernel.config, latency, ref_latency)
+
+
+def _fastest(
+    built: Iterable[tuple[Config, Kernel]],
+    trial: _Trial,
+    called_with: Callable[[Config], Sequence[Any] | None],
+) -> AutotuneResult:
     best: tuple[float, Config, Kernel, Sequence[Any]] | None = None
     made: dict[object, Sequence[Any]] = {}
     mismatch: AssertionError | None = None
-    for config, kernel in _built(build, configs, device.type == "cuda"):
+    for config, kernel in built:
         profiler, params = kernel.get_profiler(trial.supply_type), kernel._interface.inputs
         if params not in made:
             given = _inputs.get() or called_with(config)
@@ -285,19 +319,18 @@ def _tune(
         latency = profiler.do_bench(None, trial.warmup, trial.rep, 0, 0, inputs, trial.backend)
         if latency < (best[0] if best else math.inf):
             best = latency, config, kernel, inputs
-        if device.type != "cuda":
+        if default_device().type != "cuda":
             _log.warning("There is no GPU to time on, so autotune takes the first sound config.")
             break
     if best is None:
         raise AssertionError(f"No config agrees with the reference. {mismatch}")
     latency, config, kernel, inputs = best
-    kernel = copy.copy(kernel)  # `jit` gives the original to calls that name their own config.
-    kernel.config, kernel.latency = dict(config), latency
+    ref_latency = None
     if trial.ref_prog:
-        kernel.ref_latency = kernel.get_profiler().do_bench(
+        ref_latency = kernel.get_profiler().do_bench(
             trial.ref_prog, trial.warmup, trial.rep, 0, 0, inputs, trial.backend
         )
-    return AutotuneResult(kernel, kernel.config, latency, kernel.ref_latency)
+    return _result(config, kernel, latency, ref_latency)
 
 
 def _check(profiler: Any, inputs: Sequence[Any], trial: _Trial) -> None:

@@ -22,6 +22,9 @@ FORMAT_VERSION = 1
 PACKAGE_FOLDER = Path(__file__).absolute().parent.parent
 CSRC_FOLDER = PACKAGE_FOLDER / "csrc"
 
+# Files by name, for each kind and key.
+Entries = dict[tuple[str, tuple[str, ...]], dict[str, bytes]]
+
 _MANIFEST = "manifest.json"
 _SOURCE_SUFFIXES = (".py", ".cuh", ".cu", ".h", ".hpp", ".c", ".cc", ".cpp", ".inc", ".S")
 
@@ -29,6 +32,7 @@ _log = logging.getLogger(__name__)
 _unsaved: dict[Path, "Entry"] = {}
 _warned: set[Path] = set()
 _disabled = False
+_recordings: dict[object, "Entries"] = {}
 
 
 class Entry:
@@ -70,10 +74,27 @@ def cache_folder() -> Path:
 def cached(kind: str, key: Sequence[str], build: Callable[[], Mapping[str, bytes]]) -> Entry:
     """The entry for `key`. If it is missing or damaged, one caller builds it while others wait."""
     folder = _entry_folder(kind, key)
-    if entry := _find(folder):
-        return entry
-    with _locked(folder) as writable:
-        return _find(folder) or _save(folder, build(), writable)
+    if (entry := _find(folder)) is None:
+        with _locked(folder) as writable:
+            entry = _find(folder) or _save(folder, build(), writable)
+    for entries in list(_recordings.values()):
+        entries[kind, tuple(key)] = entry._files
+    return entry
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Entries]:
+    """Collects what `cached` gives meanwhile, on any thread, for another process to `adopt`."""
+    token = object()
+    try:
+        yield _recordings.setdefault(token, {})
+    finally:
+        del _recordings[token]
+
+
+def adopt(entries: Entries) -> None:
+    for (kind, key), files in entries.items():
+        cached(kind, key, files.copy)
 
 
 def lookup(kind: str, key: Sequence[str]) -> Entry | None:

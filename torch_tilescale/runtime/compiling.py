@@ -1,6 +1,7 @@
 """`compile` and `lower`: from a traced program and options to a kernel."""
 
 import enum
+import functools
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,14 @@ from torch_tilescale.language.procedure import Procedure
 from torch_tilescale.lowering.errors import CompileError, ScheduleError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.nodes import Copy, Gemm, Program, Stmt
+from torch_tilescale.lowering.ir.show import show
 from torch_tilescale.lowering.passes.fast_maths import use_fast_maths
 from torch_tilescale.lowering.schedule.model import WSSchedule
+from torch_tilescale.runtime.building import build_together
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.interface import Interface
+from torch_tilescale.runtime.interface import Interface, default_device
 from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.ranks import Ranks
 from torch_tilescale.runtime.targets import named_machine
 from torch_tilescale.runtime.tuning import DEFAULT_CANDIDATES
 from torch_tilescale.runtime.variants import Variants
@@ -62,14 +66,59 @@ def compile(
     verbose: bool | None = None,
     execution_backend: str | None = None,
     target_host: object = None,
+    compile_once: bool | None = False,
+    compile_group: object = None,
+    compile_root: int = 0,
 ) -> Kernel:
     """Compile a `T.prim_func`.
 
     `out_idx` names the parameters that the kernel allocates and returns. `schedule` takes the
     place of a written or chosen one. With `autotune`, the first call in each size class times
     the best few schedules, or that many. `verbose` prints the schedules. There is no host code,
-    so `execution_backend` and `target_host` change nothing.
+    so `execution_backend` and `target_host` change nothing. With `compile_once`, every rank of
+    `compile_group` makes this call, and only `compile_root` builds or tunes.
     """
+    ranks = Ranks.of(compile_once, compile_group, compile_root)
+    with ranks.reporting():
+        procedure = _scheduled(func, schedule)
+        if not isinstance(autotune, int) or autotune < 0:
+            raise ArgumentError(
+                f"autotune is {autotune!r}; it must be a bool or a count of schedules."
+            )
+        if execution_backend not in _EXECUTION_BACKENDS:
+            raise ArgumentError(f"TileScale has no execution_backend {execution_backend!r}.")
+        enabled = _enabled(pass_configs or {}, compile_flags or ())
+        specialize = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in enabled
+        for launch in procedure.launches:
+            _check_written_schedule(launch, specialize, bool(autotune))
+        programs = [_configured(launch, enabled) for launch in procedure.launches]
+        machine, interface = named_machine(target), Interface(procedure, out_idx)
+    candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
+    options = machine and machine.arch, specialize, candidates
+    ranks.agree(
+        f"program {procedure.name}",
+        lambda: repr([options, *((show(each), each.schedule) for each in programs)]),
+    )
+
+    @functools.cache
+    def lowered() -> list[Variants]:
+        return [Variants(each, machine, specialize, candidates, ranks) for each in programs]
+
+    if ranks.group is not None:
+        ranks.from_root(lambda: _build(lowered()))
+    launches = lowered()
+    if verbose:
+        for each in launches:
+            print(f"{each.current.spec.name}: {each.current.spec.schedule}", file=sys.stderr)
+    return Kernel(interface, launches)
+
+
+def lower(func: Program, target: str | None = "auto", **options: Any) -> Lowered:
+    """The CUDA for a `T.prim_func`, with nothing built or run. It takes `compile`'s options."""
+    return Lowered(compile(func, target=target, **options).get_kernel_source())
+
+
+def _scheduled(func: Program, schedule: WSSchedule | None) -> Procedure:
     if not isinstance(func, Program):
         raise ArgumentError(f"compile was given {func!r}; it needs a function marked @T.prim_func.")
     procedure = func if isinstance(func, Procedure) else Procedure.of(func)
@@ -81,28 +130,12 @@ def compile(
                 f"{func.name} has several launches; give each its T.annotate_ws_schedule."
             )
         procedure = replace(procedure, schedule=schedule, schedule_where=None)
-    if not isinstance(autotune, int) or autotune < 0:
-        raise ArgumentError(f"autotune is {autotune!r}; it must be a bool or a count of schedules.")
-    if execution_backend not in _EXECUTION_BACKENDS:
-        raise ArgumentError(f"TileScale has no execution_backend {execution_backend!r}.")
-    enabled = _enabled(pass_configs or {}, compile_flags or ())
-    specialize = PassConfigKey.TL_DISABLE_WARP_SPECIALIZED not in enabled
-    for launch in procedure.launches:
-        _check_written_schedule(launch, specialize, bool(autotune))
-    candidates = DEFAULT_CANDIDATES if autotune is True else int(autotune)
-    launches = [
-        Variants(_configured(launch, enabled), named_machine(target), specialize, candidates)
-        for launch in procedure.launches
-    ]
-    if verbose:
-        for each in launches:
-            print(f"{each.current.spec.name}: {each.current.spec.schedule}", file=sys.stderr)
-    return Kernel(Interface(procedure, out_idx), launches)
+    return procedure
 
 
-def lower(func: Program, target: str | None = "auto", **options: Any) -> Lowered:
-    """The CUDA for a `T.prim_func`, with nothing built or run. It takes `compile`'s options."""
-    return Lowered(compile(func, target=target, **options).get_kernel_source())
+def _build(launches: Sequence[Variants]) -> None:
+    specs = [each.current.spec for each in launches]
+    build_together(specs, len(specs), default_device(), f"Building {specs[0].name}")
 
 
 def _configured(program: Program, enabled: set[PassConfigKey]) -> Program:

@@ -19,6 +19,7 @@ from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.ranks import Ranks
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -116,7 +117,9 @@ class Jitted:
     def _compiled(self, request: Request) -> tuple[Kernel, tuple[str, ...]]:
         if found := self._kernels.get(request.key):
             return found
-        program, taken = request.trace()
+        once, group, root = (self._options.get(f"compile_{x}") for x in ("once", "group", "root"))
+        with Ranks.of(once, group, root).reporting():
+            program, taken = request.trace()
         found = compile(program, **self._options), taken
         return found if request.key is None else self._kernels.setdefault(request.key, found)
 

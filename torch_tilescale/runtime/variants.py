@@ -1,5 +1,6 @@
 """The kernels for one launch of a user's program: one for each alignment, or measured choice."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from torch_tilescale.runtime.binding import bind
 from torch_tilescale.runtime.executable import Executable, layout_of, misaligned
 from torch_tilescale.runtime.family import Family
 from torch_tilescale.runtime.profile import save_trace
+from torch_tilescale.runtime.ranks import Ranks
 
 _ONLY = ""
 _MAX_TUNED = 1024
@@ -40,9 +42,14 @@ class Variants:
     `machine`, each call's device decides it."""
 
     def __init__(
-        self, program: Program, machine: Machine | None, specialize: bool, candidates: int
+        self,
+        program: Program,
+        machine: Machine | None,
+        specialize: bool,
+        candidates: int,
+        ranks: Ranks,
     ) -> None:
-        self._machine = machine
+        self._machine, self.ranks = machine, ranks
         self._program, self._specialize, self._candidates = program, specialize, candidates
         self._typical = {size.name: pipeline.TYPICAL_SIZE for size in program.sizes}
         self._variants: dict[tuple[frozenset[str], str], _Variant] = {}
@@ -117,16 +124,19 @@ class Variants:
         if key not in self._tuned:
             if len(self._tuned) >= _MAX_TUNED:
                 self._tuned.clear()
-            default = variant.family.best(self._typical)
-            chosen = tuning.measured_choice(
-                variant.family,
-                default,
-                self._typical | sizes,
-                device,
-                lambda: values,
-                self._candidates,
-            )
-            if tuning.is_capturing(device):  # Nothing was timed, so a later call must try again.
-                return chosen
-            self._tuned[key] = chosen
+            family = variant.family
+
+            @functools.cache
+            def timed() -> Executable:
+                default, at = family.best(self._typical), self._typical | sizes
+                return tuning.measured_choice(
+                    family, default, at, device, lambda: values, self._candidates
+                )
+
+            if tuning.is_capturing(device):  # Nothing is timed, so a later call must try again.
+                return timed()
+            what = f"tuning of {family.name} at {tuning.size_class(sizes)}"
+            self.ranks.agree(what, lambda: repr(family.key))
+            schedule = self.ranks.from_root(lambda: timed().spec.schedule)
+            self._tuned[key] = timed() if self.ranks.is_root else family.executable(_ONLY, schedule)
         return self._tuned[key]
