@@ -8,3 +8,9 @@ ONE_CARD = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
 def two_ranks():
     with Ranks(2, {"TILESCALE_EMULATE": "1", **ONE_CARD}) as ranks:
         yield ranks
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    with Ranks(4, {"TILESCALE_EMULATE": "1", **ONE_CARD}) as ranks:
+        yield ranks

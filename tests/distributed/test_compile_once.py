@@ -95,7 +95,7 @@ def mistaken(mistake):
         ("size", "ResourceError", "shared memory"),
         ("trace", "ZeroDivisionError", "by zero"),
         ("option", "ArgumentError", "autotune is 'yes'"),
-        ("program", "ArgumentError", "on rank 1 of the group, program scale differs from rank 0's"),
+        ("program", "ArgumentError", "on rank 1 of the group, program scale_kernel differs"),
         ("outside", "ArgumentError", "compile_root is 2; it must be from 0 to 1"),
         ("roots", "ArgumentError", "compile_root is 1, and on rank 0 it is 0"),
     ],
