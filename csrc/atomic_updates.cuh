@@ -17,29 +17,25 @@ template <typename T, typename Value> TS_DEVICE void atomic_store(T* address, Va
   store_word(reinterpret_cast<Word*>(address), from_bits<Word>(T(value)));
 }
 
+enum class Update { add, max, min };
+
 // Comparing bits, and not numbers, lets the loop end on a NaN.
-template <typename T, typename Change> TS_DEVICE T atomic_update(T* address, T value, Change change) {
+template <Update Kind, typename T> TS_DEVICE T atomic_update(T* address, T value) {
   using Word = typename AtomicTypes<T>::Word;
   using Number = typename AtomicTypes<T>::Number;
   Word* const word = reinterpret_cast<Word*>(address);
   for (Word expected = load_word(word);;) {
     const T old = from_bits<T>(expected);
-    const Word seen = compare_and_swap(word, expected, from_bits<Word>(T(change(Number(old), Number(value)))));
+    const Number a = Number(old), b = Number(value);
+    const T updated = T(Kind == Update::add ? a + b : Kind == Update::max ? max(a, b) : min(a, b));
+    const Word seen = compare_and_swap(word, expected, from_bits<Word>(updated));
     if (seen == expected) return old;
     expected = seen;
   }
 }
 
-template <typename T> TS_DEVICE T atomic_add(T* address, T value) {
-  return atomic_update(address, value, [](auto a, auto b) { return a + b; });
-}
-
-template <typename T> TS_DEVICE T atomic_max(T* address, T value) {
-  return atomic_update(address, value, [](auto a, auto b) { return max(a, b); });
-}
-
-template <typename T> TS_DEVICE T atomic_min(T* address, T value) {
-  return atomic_update(address, value, [](auto a, auto b) { return min(a, b); });
-}
+template <typename T> TS_DEVICE T atomic_add(T* address, T value) { return atomic_update<Update::add>(address, value); }
+template <typename T> TS_DEVICE T atomic_max(T* address, T value) { return atomic_update<Update::max>(address, value); }
+template <typename T> TS_DEVICE T atomic_min(T* address, T value) { return atomic_update<Update::min>(address, value); }
 
 }  // namespace ts

@@ -45,7 +45,7 @@ class RoleViews:
         self._memory = {name for name, space in spaces.items() if space in ("shared", "global")}
         self._changing = self._memory & walk.writes(program.body)
         self._signals = any(isinstance(stmt, Await) for stmt in walk.walk(program.body))
-        self._body = tuple(self._pieces(program.body, roles))
+        self._body = tuple(_merged(self._pieces(program.body, roles)))
         pieces = [stmt for stmt in walk.walk(self._body) if isinstance(stmt, _Piece)]
         self._runners = {piece: piece.roles for piece in pieces}
         self._reads = {piece: walk.reads(piece.body) & self._fragments for piece in pieces}
@@ -57,10 +57,10 @@ class RoleViews:
             for stmt in body:
                 if isinstance(stmt, _Piece):
                     yield from stmt.body if role in self._runners[stmt] else ()
-                elif walk.children(kept := walk.map_bodies(stmt, lambda arm: _merged(seen(arm)))):
+                elif walk.children(kept := walk.map_bodies(stmt, seen)):
                     yield kept
 
-        return walk.transform(tuple(_merged(seen(self._body))), lambda s: self._within(role, s))
+        return walk.transform(tuple(seen(self._body)), lambda s: self._within(role, s))
 
     def _within(self, role: range, stmt: Stmt) -> Body:
         """The thread's index comes to count from the start of its role."""
@@ -86,7 +86,7 @@ class RoleViews:
                 divides = all(who for _, who in arms)
                 yield from self._met(stmt, inner, roles) if divides and unordered else inner
             elif nests and THREAD not in self._variation.of(walk.expressions(stmt)):
-                yield walk.map_bodies(stmt, lambda inner: self._pieces(inner, roles))
+                yield walk.map_bodies(stmt, lambda inner: _merged(self._pieces(inner, roles)))
             elif isinstance(stmt, Sync):
                 yield self._meeting(stmt, roles)
             else:
@@ -186,5 +186,9 @@ class RoleViews:
 
 def _merged(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """One meeting serves both of its neighbours."""
-    for meets, run in itertools.groupby(body, key=lambda stmt: isinstance(stmt, Meeting)):
+
+    def is_meeting(stmt: Stmt) -> bool:
+        return isinstance(stmt, _Piece) and isinstance(stmt.body[0], Meeting)
+
+    for meets, run in itertools.groupby(body, key=is_meeting):
         yield from itertools.islice(run, 1 if meets else None)

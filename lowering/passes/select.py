@@ -21,6 +21,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Group,
     If,
     Let,
+    Meeting,
     Parallel,
     Placed,
     Program,
@@ -122,7 +123,7 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         accesses = [replace(a, by="wgmma") if a.buffer in operands else a for a in accesses]
         return _block(site, stmt, lower_gemm(site, stmt), accesses)
     if isinstance(stmt, Signalling):
-        if isinstance(stmt, ClusterBarrier):
+        if isinstance(stmt, (ClusterBarrier, Meeting)):
             accesses = [replace(a, by="cluster") for a in accesses]
         return _block(site, stmt, signals.lower_signalling(site, stmt), accesses)
     only_added = _only_added_to(stmt)

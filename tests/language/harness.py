@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_tilescale as ts
+import torch_tilescale.language as T
 from torch_tilescale.lowering import pipeline
 from torch_tilescale.lowering.errors import CompileError
 
@@ -35,6 +36,17 @@ def after(step, program):
     """The program just after this pass. Every pass runs, with the IR validated between them."""
     pipeline.lower(program, validating=True)
     return pipeline.run(program, pipeline.PASSES[: pipeline.PASSES.index(step) + 1])
+
+
+def compile_body(body, threads=128, **options):
+    """A kernel of one block that runs `body` on a tensor of 8 x 8 floats."""
+
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 8))):
+        with T.Kernel(1, threads=threads):
+            T.macro(body)(X)
+
+    return ts.compile(kernel, **options)
 
 
 def integers(*shape, dtype=torch.float32):
