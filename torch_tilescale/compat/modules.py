@@ -41,6 +41,8 @@ NAMES: dict[str, dict[str, str]] = {
     "carver.roller": {},
     "carver.roller.rasterization": {_LACKING: "NoRasterization"},
     "carver.template": {_LACKING: "MatmulTemplate"},
+    "contrib": {},
+    "contrib.nvcc": {"compat.utilities": "get_target_compute_version"},
     "cuda": {},
     "cuda.intrinsics": {"language.layouts": _as_swizzled("make_mma_swizzle_layout")},
     "engine": {"runtime.compiling": "lower"},

@@ -26,6 +26,12 @@ def get_num_sms(device_id: int | None = None) -> int:
     return int(torch.cuda.get_device_properties(device_id).multi_processor_count)
 
 
+def get_target_compute_version() -> str:
+    """The GPU's compute capability, or with no GPU, an H100's."""
+    major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+    return f"{major}.{minor}"
+
+
 def set_log_level(level: int | str) -> None:
     logging.getLogger("torch_tilescale").setLevel(
         level.upper() if isinstance(level, str) else level

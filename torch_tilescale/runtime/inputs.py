@@ -14,8 +14,9 @@ from torch_tilescale.runtime.interface import default_device
 
 
 class TensorSupplyType(enum.Enum):
-    """Integer gives whole numbers from -2 to 2, and Uniform floats from -1 to 1. Normal and Randn
-    are the standard normal. Auto is Uniform. Random integer tensors always get Integer's values."""
+    """Integer gives whole numbers from -2 to 2, and Uniform floats from -1 to 1. Randn is the standard
+    normal, and Normal has a mean of -1, which TileLang programs' tolerances count on. Auto is
+    Uniform. Random integer tensors always get Integer's values."""
 
     Integer = 1
     Uniform = 2
@@ -67,7 +68,7 @@ def _generate(kind: TensorSupplyType, param: Input) -> torch.Tensor:
     elif kind is TensorSupplyType.Integer or not param.dtype.is_floating_point:
         values.random_(-2 if param.dtype.is_signed else 0, 3)
     elif kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-        values.normal_()
+        values.normal_(mean=-1 if kind is TensorSupplyType.Normal else 0)
     else:
         values.uniform_(-1, 1)
     return values.to(param.dtype).as_strided(*layout)
