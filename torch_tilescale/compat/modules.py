@@ -34,7 +34,10 @@ NAMES: dict[str, dict[str, str]] = {
         "runtime.cache": "disable_cache",
         "runtime.profiler": "Profiler",
     },
-    "autotuner": {"runtime.autotuner": "AutoTuner autotune set_autotune_inputs"},
+    "autotuner": {
+        "runtime.autotuner": "AutoTuner autotune",
+        "runtime.trials": "set_autotune_inputs",
+    },
     "carver": {},
     "carver.arch": {_LACKING: "CDNA CUDA"},
     "carver.arch.driver": {"compat.utilities": "get_num_sms"},

@@ -14,9 +14,9 @@ from torch_tilescale.runtime.interface import default_device
 
 
 class TensorSupplyType(enum.Enum):
-    """Integer gives whole numbers from -2 to 2, and Uniform floats from -1 to 1. Randn is the standard
-    normal, and Normal has a mean of -1, which TileLang programs' tolerances count on. Auto is
-    Uniform. Random integer tensors always get Integer's values."""
+    """Integer gives whole numbers from -2 to 2, and Uniform and Auto floats from -1 to 1. Randn is
+    the standard normal. Normal has a mean of -1, which TileLang programs' tolerances count on.
+    Random integer tensors always get Integer's values."""
 
     Integer = 1
     Uniform = 2

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,10 @@ class _Argument(NamedTuple):
             return "None"
         if self.type == "ScalarType":
             return str(dtype(self.default))
+        if isinstance(self.default, float) and not math.isfinite(self.default):
+            raise ArgumentError(
+                f"{self.name} defaults to {self.default}, which a schema cannot say."
+            )
         return json.dumps(self.default) if self.type in ("str", "int[]") else repr(self.default)
 
 

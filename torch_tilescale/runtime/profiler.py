@@ -26,6 +26,9 @@ class Profiler:
     ) -> None:
         self.func, self._params = kernel, params
         self._supply = get_tensor_supply(supply_type)
+        self._written = [
+            i for i, p in enumerate(params) if isinstance(p, TensorParam) and p.written
+        ]
 
     def _get_inputs(self, given: Sequence[Any] | None = None) -> list[Any]:
         return [self._supply(Input.of(p)) for p in self._params] if given is None else list(given)
@@ -39,14 +42,14 @@ class Profiler:
         """The kernel's results and the reference's. With no results, what each left in the tensors
         that the kernel writes. Neither sees the other's writes."""
         inputs = self._get_inputs(input_tensors)
-        written = [
-            i for i, p in enumerate(self._params) if isinstance(p, TensorParam) and p.written
-        ]
-        ours, theirs = (
-            [copied(v) if i in written else v for i, v in enumerate(inputs)] for _ in "12"
-        )
+        ours, theirs = self._spared(inputs), self._spared(inputs)
         found, expected = as_list(self.func(*ours)), as_list(reference(*theirs))
-        return found or [ours[i] for i in written], expected or [theirs[i] for i in written]
+        found = found or [ours[place] for place in self._written]
+        return found, expected or [theirs[place] for place in self._written]
+
+    def _spared(self, inputs: Sequence[Any]) -> list[Any]:
+        """With copies of the tensors that the kernel writes."""
+        return [_copy(v) if place in self._written else v for place, v in enumerate(inputs)]
 
     def assert_allclose(
         self,
@@ -95,7 +98,7 @@ class Profiler:
         return do_bench(lambda: timed(*inputs), *options)
 
 
-def copied(value: Any) -> Any:
+def _copy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return allocate(layout_of(value), value.device).copy_(value.detach())
