@@ -21,12 +21,14 @@ class Procedure(Program):
     """Its first launch, and those that come `later`. All have the same `params`.
 
     The last of those are `made` by the host, each as a view of the tensor named, or as new memory.
-    `returned` gives the places among `params` of the function's results.
+    `returned` gives the places among `params` of the function's results. `spelled` has the
+    source's names for the tensors that are passed, which C++ may not allow.
     """
 
     later: tuple[Program, ...] = ()
     made: Mapping[str, str | None] = field(default_factory=dict)
     returned: tuple[int, ...] = ()
+    spelled: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, first: Program, **rest: Any) -> "Procedure":
@@ -86,7 +88,8 @@ def assemble(
                 where,
             )
     returned = tuple(places[id(value)] for value in results)
-    return Procedure.of(first, later=tuple(later), made=made, returned=returned)
+    spelled = {tile.name: tile.hint for tile in flat(arguments) if isinstance(tile, Tile)}
+    return Procedure.of(first, later=tuple(later), made=made, returned=returned, spelled=spelled)
 
 
 def _sizes(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,9 +34,10 @@ class Interface:
         self.results = procedure.returned or outputs
         self._made = [*outputs, *(self._places[name] for name in procedure.made)]
         self._given = [index for index in range(len(self.params)) if index not in self._made]
-        self.inputs = tuple(self.params[index] for index in self._given)
+        given = [self.params[index] for index in self._given]
+        self.inputs = tuple(replace(p, name=procedure.spelled.get(p.name, p.name)) for p in given)
         sizes = {size.name for size in procedure.sizes}
-        self.sizing = [place for place, param in enumerate(self.inputs) if param.name in sizes]
+        self.sizing = [place for place, param in enumerate(given) if param.name in sizes]
         self._check_allocatable()
 
     def _check_allocatable(self) -> None:
@@ -146,7 +148,7 @@ class Interface:
     @functools.cached_property
     def shared_result(self) -> str | None:
         """A result whose memory is an argument's, or an earlier result's."""
-        seen = {param.name for param in self.inputs}
+        seen = {self.params[index].name for index in self._given}
         for name in (self.params[index].name for index in self.results):
             if (root := self._sources.get(name) or name) in seen:
                 return name

@@ -15,6 +15,7 @@ from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS, Executable
 from torch_tilescale.runtime.inputs import TensorSupplyType
 from torch_tilescale.runtime.interface import Interface
+from torch_tilescale.runtime.nvrtc import compile_ptx
 from torch_tilescale.runtime.profiler import Profiler
 from torch_tilescale.runtime.variants import Variants
 
@@ -113,6 +114,10 @@ class Kernel:
             _export(kernel_path, self.get_kernel_source())
         if host_path is not None:
             _export(host_path, self.get_host_source())
+
+    def export_ptx(self, path: _Path) -> None:
+        """Write each launch's PTX, one module after another. It needs no GPU."""
+        _export(path, "".join(compile_ptx(spec.source, spec.arch) for spec in self._specs))
 
     def get_profiler(
         self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto

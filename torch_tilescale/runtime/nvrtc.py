@@ -59,7 +59,7 @@ def cached_cubin(source: str, arch: str) -> Cubin:
 
 def compile_cubin(source: str, arch: str) -> Cubin:
     """Compile for an `arch` such as "sm_90a". Needs no GPU, and releases the GIL meanwhile."""
-    cubin = _run_nvrtc(source, arch)
+    cubin, _ = _run_nvrtc(source, arch)
     name = ", ".join(re.findall(r"entry function '(\w+)'", cubin.log))
     for notice in cubin.notices:
         if any(code in notice for code in _FATAL_NOTICES):
@@ -70,7 +70,11 @@ def compile_cubin(source: str, arch: str) -> Cubin:
     return cubin
 
 
-def _run_nvrtc(source: str, arch: str) -> Cubin:
+def compile_ptx(source: str, arch: str) -> str:
+    return _run_nvrtc(source, arch)[1]
+
+
+def _run_nvrtc(source: str, arch: str) -> tuple[Cubin, str]:
     nvrtc, version = _load_nvrtc()
     options = [*_OPTIONS, f"--gpu-architecture={arch}", f"--include-path={cache.CSRC_FOLDER}"]
     if version >= (12, 9):
@@ -90,9 +94,11 @@ def _run_nvrtc(source: str, arch: str) -> Cubin:
         if not binary:
             raise BuildError(f"NVRTC makes no cubin for {arch}; name a real GPU, such as sm_90a.")
         _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        ptx = bytearray(*_checked(nvrtc.nvrtcGetPTXSize(program)))
+        _checked(nvrtc.nvrtcGetPTX(program, ptx))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return Cubin(bytes(binary), log)
+    return Cubin(bytes(binary), log), ptx.rstrip(b"\0").decode()
 
 
 def _load_nvrtc() -> tuple[Any, tuple[int, ...]]:

@@ -31,9 +31,13 @@ class _Argument(NamedTuple):
     default: Any = _NO_DEFAULT
     written: bool = False
 
+    @property
+    def legal_name(self) -> str:
+        return self.name if self.name.isascii() else Names().fresh(self.name)
+
     def text(self, place: int) -> str:
         kind = f"Tensor(a{place}!)" if self.written else self.type
-        text = f"{kind}{'?' * (self.default is None)} {self.name}"
+        text = f"{kind}{'?' * (self.default is None)} {self.legal_name}"
         return text if self.default is _NO_DEFAULT else f"{text}={self._default_text()}"
 
     def _default_text(self) -> str:
@@ -53,7 +57,7 @@ class _Form:
 
     def __init__(self, name: str, arguments: Sequence[_Argument], interface: Interface) -> None:
         self._name, self._results = name, len(interface.results)
-        self.written = [argument.name for argument in arguments if argument.written]
+        self.written = [argument.legal_name for argument in arguments if argument.written]
         self._check_results(interface)
         if not self.written and not self._results:
             raise ArgumentError(f"{name} neither returns a tensor nor writes one.")
@@ -112,17 +116,16 @@ class EagerForm(_Form):
                 "value, pass example={name: value}."
             )
             raise
-        interface, names = Interface(procedure, None), Names()
+        interface = Interface(procedure, None)
         params = dict(zip(taken, interface.inputs, strict=True))
         self._arguments: dict[str, _Argument] = {}
         for each, parameter in parameters.items():
-            legal = each if each.isascii() else names.fresh(each)
             if each in params:
-                argument = _run_time(legal, params[each])
+                argument = _run_time(each, params[each])
             elif each in eager.run_time:  # Only other arguments would have declared it.
-                argument = _Argument(legal, "Tensor")
+                argument = _Argument(each, "Tensor")
             else:
-                argument = _Argument(legal, _compile_time_type(name, each, values[each]))
+                argument = _Argument(each, _compile_time_type(name, each, values[each]))
             self._arguments[each] = argument._replace(default=parameter.default)
         super().__init__(name, list(self._arguments.values()), interface)
 

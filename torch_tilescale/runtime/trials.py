@@ -20,6 +20,7 @@ from torch_tilescale.runtime.interface import default_device
 from torch_tilescale.runtime.kernel import Kernel
 
 Config = Mapping[str, Any]
+_CalledWith = Callable[[Config], Sequence[Any] | None]
 
 # TileLang's ways to cut a search short or spread it out. Here every candidate is timed in full.
 _IDLE_OPTIONS = frozenset(
@@ -86,7 +87,7 @@ class Trial:
         self,
         build: Callable[[Config], Kernel],
         configs: Sequence[Config],
-        called_with: Callable[[Config], Sequence[Any] | None] = lambda config: None,
+        called_with: _CalledWith = lambda config: None,
     ) -> AutotuneResult:
         """`called_with` gives a kernel's arguments, if the call that is being tuned has them."""
         device = default_device()
@@ -94,34 +95,55 @@ class Trial:
             raise ArgumentError(
                 "Tuning cannot run in a CUDA graph's capture. Make a call before it."
             )
+        candidates = _buildable(build, configs)
+        built = [next(candidates)]
+        launch, on_gpu = built[0][1]._launches[0], device.type == "cuda"
+        if launch.ranks.group is not None and launch.measures:
+            raise ArgumentError(
+                "With compile_once, tune either the configs or the schedules, not both."
+            )
+        if on_gpu or launch.ranks.group is not None:  # Every rank takes part in each compile.
+            built += _with_cubins(candidates) if on_gpu else candidates
+
+        def each() -> Iterator[tuple[Config, Kernel]]:
+            yield from built
+            for candidate in candidates:
+                built.append(candidate)
+                yield candidate
+
+        place, latency, ref_latency = launch.ranks.from_root(
+            lambda: self._fastest(each(), called_with, on_gpu)
+        )
+        config, kernel = built[place]
+        kernel = copy.copy(kernel)  # `jit` gives the original to calls that name this config.
+        kernel.config, kernel.latency, kernel.ref_latency = dict(config), latency, ref_latency
+        return AutotuneResult(kernel, kernel.config, latency, ref_latency)
+
+    def _fastest(
+        self, candidates: Iterator[tuple[Config, Kernel]], called_with: _CalledWith, on_gpu: bool
+    ) -> tuple[int, float, float | None]:
+        """The winner's place, its time and the reference's."""
         inputs: dict[object, Sequence[Any]] = {}
         timed, mismatch = [], None
-        candidates = _buildable(build, configs)
-        for config, kernel in _with_cubins(candidates) if device.type == "cuda" else candidates:
+        for place, (config, kernel) in enumerate(candidates):
             if (params := kernel._interface.inputs) not in inputs:
                 inputs[params] = self._inputs(kernel, _inputs.get() or called_with(config))
             try:
                 self._check(kernel, inputs[params])
             except AssertionError as error:
-                _log.warning(
-                    "The config %s gives a wrong result, and is dropped: %s", config, error
-                )
+                _log.warning("The config %s is dropped, as its result is wrong: %s", config, error)
                 mismatch = error
                 continue
-            timed.append((self._time(kernel, kernel, inputs[params]), config, kernel))
-            if device.type != "cuda":
-                _log.warning(
-                    "There is no GPU to time on, so autotune takes the first sound config."
-                )
+            timed.append((self._time(kernel, kernel, inputs[params]), place, kernel))
+            if not on_gpu:
+                _log.warning("With no GPU to time on, autotune takes the first sound config.")
                 break
         if not timed:
             raise AssertionError(f"No config agrees with the reference. {mismatch}")
-        latency, config, kernel = min(timed, key=lambda entry: entry[0])
-        kernel = copy.copy(kernel)  # `jit` gives the original to calls that name this config.
-        kernel.config, kernel.latency = dict(config), latency
-        if self.ref_prog:
-            kernel.ref_latency = self._time(kernel, self.ref_prog, inputs[kernel._interface.inputs])
-        return AutotuneResult(kernel, kernel.config, latency, kernel.ref_latency)
+        latency, place, kernel = min(timed)
+        if self.ref_prog is None:
+            return place, latency, None
+        return place, latency, self._time(kernel, self.ref_prog, inputs[kernel._interface.inputs])
 
     def _inputs(self, kernel: Kernel, given: Sequence[Any] | None) -> Sequence[Any]:
         if given is None and self.supply_prog:
