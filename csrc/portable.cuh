@@ -45,7 +45,7 @@ TS_DEVICE uint* as_words(void* pairs) { return static_cast<uint*>(pairs); }
 
 TS_DEVICE uint word_at(void* pair) { return *as_words(pair); }
 
-TS_DEVICE void store_word(void* pair, uint word) { *as_words(pair) = word; }
+TS_DEVICE void store_pair(void* pair, uint word) { *as_words(pair) = word; }
 
 template <typename T> TS_DEVICE void round_pair(T* pair, float low, float high) {
   *as_words(pair) = pack<T>(low, high);

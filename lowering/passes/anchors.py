@@ -45,9 +45,9 @@ def product_layouts(
 
 
 def warpgroup_split_for(gemm: Gemm, threads: int) -> tuple[int, int] | None:
-    """How many warpgroups go down and across, if these threads can run it by wgmma as it asks."""
+    """How many warpgroups go down and across, if these threads can run it by wgmma."""
     splits = _warpgroup_splits(gemm, threads)
-    return next((s for s in splits if {"m": s[1], "n": s[0], None: 1}[gemm.split] == 1), None)
+    return splits[-1 if gemm.split == "n" else 0] if splits else None
 
 
 def _warpgroup_splits(gemm: Gemm, threads: int) -> list[tuple[int, int]]:

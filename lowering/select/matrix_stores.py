@@ -50,7 +50,7 @@ def _store_square(
         return value_of(f"pack<{CUDA_TYPES[dtype]}>", *floats, dtype="uint32")
 
     if site.program.machine.is_portable:
-        return tuple(do("store_word", _pair_address(site, i, address), pair(i)) for i in range(4))
+        return tuple(do("store_pair", _pair_address(site, i, address), pair(i)) for i in range(4))
     lane = site.role.thread % WARP
     return (do("stmatrix", address(lane % _SIDE, lane // _SIDE * 8), *map(pair, range(4))),)
 

@@ -106,6 +106,11 @@ def test_a_result_is_reduced_and_multiplied_again(device, rows, threads):
     assert_equal(c, (scores - scores.amax(1, keepdim=True)) @ a)
 
 
+def test_a_policy_gives_way_to_the_registers():
+    kernel = ts.compile(matmul((64, 512, 16), threads=256, policy=POLICY.FullRow))
+    assert "wgmma_64x256" in kernel.get_kernel_source()
+
+
 def test_wgmma_can_be_turned_off():
     kernel = ts.compile(matmul((64, 64, 32)), pass_configs={"tl.disable_wgmma": True})
     assert "wgmma" not in kernel.get_kernel_source()

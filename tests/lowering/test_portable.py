@@ -1,15 +1,20 @@
 """The path for GPUs without TMA. On an H100, its kernels are built for that GPU and run there."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
+from benchmarks import timing
+from benchmarks.groups import portable
 from tests.language.harness import refused
 from tests.language.products import assert_multiplies, checked, matmul
 from torch_tilescale.lowering import pipeline
+from torch_tilescale.lowering.layout.shared import SharedLayout
 from torch_tilescale.lowering.machine import MACHINES, machine_with
 from torch_tilescale.runtime.emulator import EmulatorError
 from torch_tilescale.runtime.errors import ArgumentError
@@ -112,6 +117,27 @@ def test_each_target_builds_and_fits(target):
     assert target.encode() in kernel.get_cubin()
     (ring,) = kernel.schedule.pipelines
     assert 2 <= ring.depth <= MACHINES[target].shared_bytes // ((128 + 256) * 64 * 2)
+
+
+def test_the_page_runs():
+    page = (Path(__file__).parents[2] / "docs" / "portable.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code, {})
+
+
+@pytest.mark.parametrize("columns", [16, 32, 64, 256])
+def test_the_rows_of_a_matrix_share_no_bank(columns):
+    layout = SharedLayout.for_tile((64, columns), 2)
+    for left in range(0, columns, 8):
+        starts = (layout.plain_offset([row, left]) ^ layout.swizzle_mask(row) for row in range(8))
+        assert len({2 * start % 128 for start in starts}) == 8
+
+
+def test_the_benchmark_falls_back_on_a_share_of_cublas(monkeypatch):
+    monkeypatch.setattr(timing, "compare", lambda contenders, _: dict.fromkeys(contenders, 3.0))
+    monkeypatch.setattr(portable, "TILES", {(64, 64, 32): (4, 3)})
+    (result,) = portable.measure("case", 96, 64, 128, device="cpu")
+    assert (result.ours, result.peers) == (3.0, {"0.6 of cuBLAS": 5.0})
 
 
 def test_each_gpu_has_a_table():
