@@ -78,11 +78,8 @@ def test_a_notebook_cell_whose_source_is_only_in_memory(name, monkeypatch):
 
 
 def test_source_that_cannot_be_read_is_named():
-    names = {}
-    exec(compile(SOURCE.replace("@T.macro", ""), "<stdin>", "exec"), names)
-    for call in (lambda: names["eager"](torch.ones(4)), lambda: names["lazy"](4)):
-        with pytest.raises(ts.ProgramError, match=r"source of \w+ cannot be read"):
-            call()
+    with pytest.raises(ts.ProgramError, match="source of eager cannot be read"):
+        exec(compile(SOURCE, "<stdin>", "exec"), {})
 
 
 class Layer:

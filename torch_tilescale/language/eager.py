@@ -87,8 +87,10 @@ class EagerFunction:
             return None
         try:
             eager = cls(function, definition(function.__code__))
-        except ProgramError:  # A lazy function needs no source of its own.
-            return None
+        except ProgramError:
+            if {"const", "Kernel", "ClusterKernel"}.intersection(function.__code__.co_names):
+                raise
+            return None  # A lazy function needs no source of its own.
         return eager if eager._is_a_kernel() else None
 
     def _is_a_kernel(self) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -216,7 +217,20 @@ def definition(code: types.CodeType) -> ast.FunctionDef:
             f"{code.co_filename} has changed since {code.co_name} was imported from it.",
             details="Tracing reads the source, so import it again.",
         )
+    _mangle(function, code.co_qualname)
     return function
+
+
+def _mangle(function: ast.FunctionDef, qualified_name: str) -> None:
+    """Inside a class, Python reads `__x` as `_Class__x`. The function is compiled again alone."""
+    scopes = itertools.pairwise(qualified_name.split("."))
+    classes = [outer for outer, inner in scopes if "<locals>" not in (outer, inner)]
+    if not (owner := classes[-1].lstrip("_") if classes else ""):
+        return
+    for node in ast.walk(function):
+        field = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}.get(type(node), "")
+        if (name := getattr(node, field, "")).startswith("__") and not name.endswith("__"):
+            setattr(node, field, f"_{owner}{name}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -52,7 +52,8 @@ def autotune(*, configs: Sequence[Config] | Callable[..., Any], **options: Any) 
     """Stands above `jit`. `configs` lists sets of keyword arguments, or computes that list from a
     call's arguments. A call that passes none of those keywords gets the fastest set."""
     trial = Trial().updated(options)
-    return lambda jitted: Tuned(jitted, configs if callable(configs) else _checked(configs), trial)
+    listed = configs if callable(configs) else _checked(configs)
+    return lambda jitted: Tuned(jitted, listed, trial)
 
 
 class Tuned:
