@@ -33,6 +33,7 @@ from torch_tilescale.lowering.passes.materialize import materialize
 from torch_tilescale.lowering.passes.meetings import check_meetings, hoist_meetings
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
+from torch_tilescale.lowering.passes.overlap import arrange_around_gemms
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.reducers import expand_reducers
 from torch_tilescale.lowering.passes.resources import fit_resources
@@ -88,6 +89,7 @@ ANALYSES: tuple[Pass, ...] = (
     expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
     expose_buffers,  # the program's own synchronization lists what it may be guarding
+    arrange_around_gemms,  # in a loop, no work stands where it would hold a gemm up needlessly
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
     classify_gemms,  # every gemm has an instruction, and a result in the type that it adds in
     expand_reducers,  # no two iterations of a parallel loop update one element of a fragment

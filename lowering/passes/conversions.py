@@ -20,6 +20,7 @@ from torch_tilescale.lowering.ir.nodes import (
     While,
 )
 from torch_tilescale.lowering.machine import WARP, WARPGROUP
+from torch_tilescale.lowering.passes.anchors import warpgroup_split_for
 from torch_tilescale.lowering.passes.gemms import fit_gemms
 from torch_tilescale.lowering.passes.layouts import Conflict, layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
@@ -34,17 +35,21 @@ _PRODUCT_THREADS = (WARPGROUP, 2 * WARPGROUP, 3 * WARPGROUP)
 def convert_conflicts(program: Program) -> Program:
     if all(buffer.space != "fragment" for buffer in program.buffers.values()):
         return program
-    while found := _first_conflict(program):
-        program = _Conversion(*found).program()
-    return program
+    while True:
+        program, conflict = _first_conflict(program)
+        if conflict is None:
+            return program
+        program = _Conversion(program, conflict).program()
 
 
-def _first_conflict(program: Program) -> tuple[Program, Conflict] | None:
+def _first_conflict(program: Program) -> tuple[Program, Conflict | None]:
     """The schedule is yet to be chosen. Nothing is converted if it has a way round."""
     operations = [str(walk.unguard(stmt)[1].id) for stmt in program.body]
     results = {stmt.c.buffer.name for stmt in walk.walk(program.body) if isinstance(stmt, Gemm)}
     conflicts: list[tuple[Program, Conflict]] = []
     for trial, threads in _trials(program, operations, bool(results)):
+        if conflicts and trial is not program:
+            break
         try:
             counts = register_counts(trial, layouts_for(trial, operations, threads))
         except Conflict as conflict:
@@ -54,8 +59,8 @@ def _first_conflict(program: Program) -> tuple[Program, Conflict] | None:
         else:
             needed = counts.values() if conflicts else (counts[name] for name in results)
             if sum(needed) <= _TILE_REGISTERS:
-                return None
-    return next(iter(conflicts), None)
+                return trial, None
+    return conflicts[0] if conflicts else (program, None)
 
 
 def _trials(
@@ -69,25 +74,49 @@ def _trials(
         yield program, threads
         if not any(node.per_thread for node in outline_of(program).root.walk()):
             yield from ((program, count) for count in _PRODUCT_THREADS if count != threads)
+            yield _without_impossible_policies(program, threads), threads
             return
     yield fit_gemms(program, dict.fromkeys(operations, range(threads))), threads
+
+
+def _without_impossible_policies(program: Program, threads: int) -> Program:
+    """Two warpgroups that are asked to divide 64 rows divide the columns instead."""
+
+    def relaxed(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, Gemm) and not warpgroup_split_for(stmt, threads):
+            return [replace(stmt, split=None)]
+        return [stmt]
+
+    return replace(program, body=walk.transform(program.body, relaxed))
 
 
 class _Conversion:
     def __init__(self, program: Program, conflict: Conflict) -> None:
         self._program, self._new = program, Additions(program)
         self._use, self._fragment = conflict.use, conflict.fragment
+        self._feeds_gemms = isinstance(self._use, Copy) and self._is_operand(self._use.dst.buffer)
+        if isinstance(self._use, Copy) and self._feeds_gemms:
+            self._fragment = self._use.dst.buffer
         self._tile = self._new.tile(self._fragment, self._fragment.extents, "shared", self._use)
         self._as_tile = {self._fragment.name: self._tile}
 
     def program(self) -> Program:
         body = self._program.body
-        if self._is_only_for_this_use():
+        if self._feeds_gemms or self._is_only_for_this_use():
             body = walk.rename(body, self._as_tile)
             del self._new.buffers[self._fragment.name]
         else:
             body = self._body(body)
         return replace(self._program, body=body, buffers=self._new.buffers)
+
+    def _is_operand(self, fragment: Buffer) -> bool:
+        """Whether only gemms read the copy's result. They can as well read it from a tile."""
+        users = (s for s in walk.walk(self._program.body) if s is not self._use)
+        return fragment.name not in self._program.written_layouts and all(
+            isinstance(stmt, Gemm) and stmt.c.buffer is not fragment
+            for stmt in users
+            if fragment.name in walk.own_reads(stmt) | walk.own_writes(stmt)
+        )
 
     def _is_only_for_this_use(self) -> bool:
         """A fragment that is filled just to be read here need not be in registers at all."""

@@ -27,14 +27,14 @@ def mask_edges_only(program: Program) -> Program:
         )
 
     def guarded(stmt: Stmt) -> list[Stmt]:
-        test = kept_where(stmt)
-        if test is None or not isinstance(stmt, Parallel) or not is_fixed(test, stmt):
+        test = kept_where(loop := _kept_first(stmt))
+        if test is None or not isinstance(loop, Parallel) or not is_fixed(test, loop):
             return [stmt]
-        corners = [_at_worst_corner(part, stmt) for part in _conjuncts(test)]
+        corners = [_at_worst_corner(part, loop) for part in _conjuncts(test)]
         if any(corner is None for corner in corners):
             return [stmt]
         on_edge = bounds.simplify(tirx.Not(scalar.all_of(corners)))
-        return [stmt if scalar.as_int(on_edge) == 1 else If(on_edge, (stmt,), where=stmt.where)]
+        return [stmt if scalar.as_int(on_edge) == 1 else If(on_edge, (loop,), where=stmt.where)]
 
     return replace(program, body=walk.transform(program.body, guarded))
 
@@ -44,12 +44,45 @@ def kept_where(stmt: Stmt) -> Expr | None:
     if not isinstance(stmt, Parallel) or len(stmt.body) != 1:
         return None
     (store,) = stmt.body
-    if not isinstance(store, Store) or store.atomic or not isinstance(store.value, tvm.ir.Call):
-        return None
-    if not store.value.op.name.endswith("if_then_else"):
+    if not isinstance(store, Store) or store.atomic or not is_choice(store.value):
         return None
     test, kept, _ = store.value.args
     return test if scalar.same(kept, store.buffer.load(*store.indices)) else None
+
+
+def is_choice(expr: Expr) -> bool:
+    return isinstance(expr, tvm.ir.Call) and expr.op.name.endswith("if_then_else")
+
+
+def sets_whole_fragment(loop: Parallel, store: Store) -> bool:
+    whole = store.buffer.space == "fragment" and store.buffer.extents == loop.extents
+    return whole and not store.atomic and all(map(scalar.same, store.indices, loop.axes))
+
+
+def negated(test: Expr) -> Expr:
+    """Inequalities between integers stay inequalities."""
+    if isinstance(test, tirx.Or):
+        return tirx.And(negated(test.a), negated(test.b))
+    if isinstance(test, (tirx.LT, tirx.LE)) and scalar.dtype_of(test.a) == "int32":
+        return (tirx.LE if isinstance(test, tirx.LT) else tirx.LT)(test.b, test.a)
+    return tirx.Not(test)
+
+
+def _kept_first(stmt: Stmt) -> Stmt:
+    """The same mask, if it is written the other way round or with an `if`."""
+    match stmt:
+        case Parallel(body=(Store() as store,)) if is_choice(store.value):
+            hidden, other, kept = store.value.args
+        case Parallel(body=(If(body=(Store() as store,), otherwise=()) as branch,)):
+            hidden, other, kept = branch.condition, store.value, store.buffer.load(*store.indices)
+        case _:
+            return stmt
+    is_constant = not (scalar.variables(other) or scalar.loads(other))
+    keeps = scalar.same(kept, store.buffer.load(*store.indices))
+    if not (keeps and is_constant and sets_whole_fragment(stmt, store)):
+        return stmt
+    value = tirx.if_then_else(negated(hidden), kept, other)
+    return replace(stmt, body=(replace(store, value=value),))
 
 
 def _conjuncts(test: Expr) -> Iterator[Expr]:

@@ -8,6 +8,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     ClusterReduce,
+    Copy,
     For,
     Gemm,
     Parallel,
@@ -29,6 +30,8 @@ from torch_tilescale.lowering.passes.variation import THREAD, Variation
 
 def share_indexed_fragments(program: Program) -> Program:
     """Such a fragment becomes a shared tile. One that must stay in registers lends a copy."""
+    while tables := [s for s in program.body if isinstance(s, Copy) and _is_looked_up(program, s)]:
+        program = _read_from_source(program, tables[0])
     outside = statements_outside_parallel(program.body)
     used = {name: stmt for stmt in outside for name in _indexed(program, stmt)}
     if not used:
@@ -71,6 +74,38 @@ def share_indexed_fragments(program: Program) -> Program:
         return tuple(new for stmt in body for new in lend(stmt))
 
     return replace(program, body=lend_each(body))
+
+
+def _is_looked_up(program: Program, copy: Copy) -> bool:
+    """Whether it fills a table from a tensor that never changes, and the rest only index that."""
+    table, at = copy.dst.buffer, program.body.index(copy)
+    before, after = program.body[:at], program.body[at + 1 :]
+    return (
+        (copy.src.buffer.space, table.space) == ("global", "fragment")
+        and copy.dst.is_whole
+        and copy.id is None
+        and not is_lone_value(table)
+        and all(_only_indexed(stmt, table.name) for stmt in after)
+        and table.name not in walk.touches(before) | walk.writes(after)
+        and walk.own_reads(copy).isdisjoint(walk.writes(program.body))
+    )
+
+
+def _read_from_source(program: Program, copy: Copy) -> Program:
+    """A producer can read a tensor too, so loads that depend on the table can run ahead."""
+    src, table = copy.src, copy.dst.buffer
+
+    def load(old: Expr) -> Expr:
+        if old.source.name != table.name:
+            return old
+        position = [i for i, n in zip(old.indices, table.extents, strict=True) if n != 1]
+        return scalar.cast(src.buffer.load(*src.element(position)), table.dtype)
+
+    def changed(stmt: Stmt) -> list[Stmt]:
+        return [walk.map_operands(stmt, lambda expr: scalar.rewrite(expr, scalar.Load, load))]
+
+    rest = tuple(stmt for stmt in program.body if stmt is not copy)
+    return replace(program, body=walk.transform(rest, changed))
 
 
 def _indexed(program: Program, stmt: Stmt) -> list[str]:

@@ -269,3 +269,40 @@ def test_parallel_loops_nest(device):
 
     x, y, _ = on_square(body, device)
     assert_equal(y, torch.cat([(x * x[:, :1])[:, :63], torch.arange(64)[:, None]], 1))
+
+
+def test_loads_that_a_table_guards_run_ahead(device):
+    @T.prim_func
+    def sparse(A: T.Tensor((64, 256), HALF), Used: T.Tensor((2, 4), T.bool), Y: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, acc = T.alloc_shared((64, 64), HALF), T.alloc_fragment((64, 64), T.float32)
+            used = T.alloc_fragment(4, T.bool)
+            T.copy(Used[1, :], used)
+            T.clear(acc)
+            for k in T.Pipelined(4):
+                if used[k]:
+                    T.copy(A[0, k * 64], a)
+                    T.gemm(a, a, acc, transpose_B=True)
+            T.copy(acc, Y)
+
+    a, y = integers(64, 256, dtype=HALF), torch.zeros(64, 64)
+    used = torch.tensor([[0, 1, 0, 0], [1, 0, 1, 1]]).bool()
+    assert run(sparse, device, a, used, y).schedule.pipelines
+    kept = a.float() * used[1].repeat_interleave(64)
+    assert_equal(y, kept @ kept.T)
+
+
+def test_a_policy_that_the_threads_cannot_follow_gives_way(device):
+    @T.prim_func
+    def wide(A: T.Tensor((64, 16), HALF), B: T.Tensor((16, 512), HALF), Y: T.Tensor((64, 512))):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((64, 16), HALF), T.alloc_shared((16, 512), HALF)
+            acc = T.alloc_fragment((64, 512), T.float32)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, acc, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            T.copy(acc, Y)
+
+    a, b, y = integers(64, 16, dtype=HALF), integers(16, 512, dtype=HALF), torch.zeros(64, 512)
+    run(wide, device, a, b, y)
+    assert_equal(y, a.float() @ b.float())
