@@ -137,10 +137,12 @@ def select_by_timing(
     unsplit = tiles_for(problem)
     others = [tile for tile in rival_tiles(problem) if tile not in unsplit]
     kernels = _family_of(problem, (*unsplit, *others))
+    usual = {tile.name for tile in unsplit}
     named = {member.summary: member for member in kernels.members}
     default, *rivals = (
         named[choose(problem, tiles).summary] for tiles in ((), unsplit, *zip(others))
     )
+    rivals += kernels.rank(_sizes(problem), [m for m in kernels.members if m.program in usual])
     return tuning.measured_choice(
         kernels, default, _sizes(problem), device, random_operands, candidates + len(others), rivals
     )

@@ -156,6 +156,21 @@ def test_measured_choice_times_every_split_and_none(monkeypatch):
     assert narrow < set(timed) and len(timed) == 5
 
 
+def test_splits_do_not_crowd_out_the_usual_candidates(monkeypatch):
+    timed = []
+
+    def build(family, ranked, count, device):
+        timed.extend(member.program for member in ranked[:count])
+        raise InterruptedError
+
+    monkeypatch.setattr(tuning, "_why_not_time", lambda device: None)
+    monkeypatch.setattr(tuning, "_build", build)
+    with pytest.raises(InterruptedError):
+        kernels.select_by_timing(Problem(LINEAR, 1, 128, 1024, 4096), [], torch.device("cpu"), 8)
+    narrow = [program for program in timed if program.startswith("64x64x128")]
+    assert len(set(narrow)) == len(narrow) == 4 and len(timed) == 12
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 16, 17, 64, 128])
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (14336, 4096), (1000, 2056)])
