@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch.utils.checkpoint import checkpoint
 
 import torch_tilescale as ts
 from benchmarks.checks import count_calls, count_products
+from torch_tilescale.ops.linear_loss import calls as loss_calls
 
 CLASSES, FEATURES = 200, 72
 
@@ -84,6 +86,26 @@ def test_through_inductor_under_autocast_with_changing_lengths(device, operands,
         with torch.compiler.set_stance("default" if length == 12 else "fail_on_recompile"):
             assert_near(step(compiled, *args), step(mixed, *args))
     assert calls(compiled, *args) == [1, 0]
+
+
+def checkpointed(*args):
+    return checkpoint(shifted, *args, use_reentrant=False)
+
+
+def only_logged(x, w, bias, target):
+    return shifted(x, w, bias, target).detach() + x.sum() + w.sum() + bias.sum()
+
+
+@pytest.mark.parametrize(("form", "products"), [(checkpointed, 2), (only_logged, 0)])
+def test_gradients_that_nothing_reads_are_not_made(
+    form, products, device, operands, assert_near, monkeypatch
+):
+    made, multiply = [], loss_calls.multiply_into
+    monkeypatch.setattr(loss_calls, "multiply_into", lambda *args: made.append(multiply(*args)))
+    args = operands(device)
+    compiled = torch.compile(form, backend="tilescale", options={"force": True})
+    assert_near(step(compiled, *args), step(form, *args))
+    assert len(made) == products
 
 
 @pytest.mark.parametrize("items", [None, 20])

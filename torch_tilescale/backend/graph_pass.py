@@ -12,6 +12,7 @@ from torch_tilescale.backend.candidate import Call, Candidate
 from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.prebuilding import Kernels
+from torch_tilescale.backend.unread_gradients import drop_unread_gradients
 from torch_tilescale.runtime.cache import package_hash
 
 _TIMED = "tilescale_timed_candidates"
@@ -23,6 +24,7 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     """Replaces each candidate that the policy takes by a call of our op."""
     _register_lowerings()
     backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+    drop_unread_gradients(graph)
     fuse_products(graph, policy)
     kernels = Kernels()
     for candidate in matchers.candidates(graph):
