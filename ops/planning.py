@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_tilescale._torch_private import example_size, is_certain
+from torch_tilescale._torch_private import depends_on_data, is_certain
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.ops.gemm import plans
 from torch_tilescale.ops.gemm.arrangement import Padding, readable, transposed
@@ -70,8 +70,7 @@ def all_certain(*conditions: bool) -> bool:
 
 def would_copy(matrices: Tensor, flipped: bool | None = None) -> bool:
     """Whether a kernel that reads them so may need a copy. Works on fake tensors."""
-    layout = (*matrices.shape, *matrices.stride(), matrices.storage_offset())
-    if None in map(example_size, layout):
+    if depends_on_data(matrices):
         return True
     return Operand.of(plans.example_layout(matrices), flipped).padding is not None
 

@@ -1,7 +1,9 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor.utils import fresh_cache
 
+import torch_tilescale as ts
 from torch_tilescale.backend import prebuilding
 from torch_tilescale.ops import gemm
 from torch_tilescale.runtime import cache
@@ -34,3 +36,23 @@ def test_identical_layers_share_kernels_that_are_built_before_the_first_call(
         compiled = torch.compile(layers, backend="tilescale", options={"force": True})
         assert_near(compiled(x, weights), layers(x, weights))
     assert counts == [2] and not late
+
+
+def chosen_features(x, w, mask):
+    return x[:, mask] @ w
+
+
+def chosen_rows(x, w, mask):
+    return torch.addmm(w, x.T[mask], w[:8])
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes"), [(chosen_features, "8×16 @ 16×32"), (chosen_rows, "16×8 @ 8×32")]
+)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_that_depends_on_data_and_must_equal_another(form, sizes, device, randn, check):
+    x, w = randn(8, 24, device=device), randn(16, 32, device=device)
+    args = x, w, torch.arange(24, device=device) < 16
+    assert check(form, *args, fullgraph=True, options={"force": True}) == (1, 0)
+    (kernel,) = ts.explain(form, *args).kernels
+    assert kernel.summary.endswith(sizes)

@@ -16,7 +16,9 @@ from torch_tilescale._torch_private.calls import (
     raw_stream_getter,
 )
 from torch_tilescale._torch_private.tracing import (
+    depends_on_data,
     example_size,
+    guessed_size,
     has_memory,
     is_certain,
     is_expected,
@@ -29,7 +31,9 @@ __all__ = [
     "allocator",
     "call_below_autocast",
     "call_below_autograd",
+    "depends_on_data",
     "example_size",
+    "guessed_size",
     "has_autocast_rule",
     "has_memory",
     "hide_from_dynamo",

@@ -48,3 +48,22 @@ def example_size(size: int | torch.SymInt) -> int | None:
         return size
     hint = size.node.hint
     return None if hint is None else int(hint)
+
+
+def depends_on_data(tensor: torch.Tensor) -> bool:
+    """Whether one of its sizes or strides does, or its offset."""
+    return None in map(example_size, (*tensor.shape, *tensor.stride(), tensor.storage_offset()))
+
+
+def guessed_size(size: int | torch.SymInt, guess: int) -> int:
+    """As `example_size`, with `guess` for each number that depends on data, or the nearest that
+    tracing has allowed it. Sizes that were found to be equal get equal values."""
+    if (known := example_size(size)) is not None:
+        return known
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    assert isinstance(size, torch.SymInt)
+    expression, shapes = size.node.expr, size.node.shape_env
+    limits = {symbol: shapes.var_to_range[symbol] for symbol in free_unbacked_symbols(expression)}
+    guesses = {symbol: min(max(guess, each.lower), each.upper) for symbol, each in limits.items()}
+    return int(expression.subs({**shapes.backed_var_to_val, **guesses}))

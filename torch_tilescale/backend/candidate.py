@@ -59,9 +59,7 @@ class Call:
 
     def kernel(self) -> KernelSpec | None:
         values = [value(arg) if isinstance(arg, fx.Node) else arg for arg in self.args]
-        tensors = [t for t in values if isinstance(t, torch.Tensor)]
-        sizes = (n for t in tensors for n in (*t.shape, *t.stride(), t.storage_offset()))
-        if any(_torch_private.example_size(size) is None for size in sizes):
+        if any(isinstance(v, torch.Tensor) and _torch_private.depends_on_data(v) for v in values):
             values = [_with_typical_sizes(v) if isinstance(v, torch.Tensor) else v for v in values]
         assert self.describe
         return self.describe(*values)
@@ -130,8 +128,7 @@ def _with_typical_sizes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _traced(size: int | torch.SymInt) -> int:
-    known = _torch_private.example_size(size)
-    return _TYPICAL_SIZE if known is None else known
+    return _torch_private.guessed_size(size, _TYPICAL_SIZE)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

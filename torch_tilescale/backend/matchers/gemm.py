@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from torch_tilescale._torch_private import example_size, is_certain
+from torch_tilescale._torch_private import depends_on_data, example_size, is_certain
 from torch_tilescale.backend.candidate import (
     FP32_REASON,
     Call,
@@ -52,8 +52,7 @@ def match(node: fx.Node) -> Candidate | None:
 
 def is_sized(tensor: torch.Tensor) -> bool:
     """Not empty, and with no size that depends on data."""
-    layout = (*tensor.stride(), tensor.storage_offset())
-    return all(map(example_size, tensor.shape)) and None not in map(example_size, layout)
+    return not depends_on_data(tensor) and all(map(example_size, tensor.shape))
 
 
 def _why_slow(tensors: tuple[fx.Node, ...]) -> str | None:
