@@ -162,7 +162,7 @@ class EagerFunction:
             builder.declare = lambda name, kind: declared.setdefault(
                 name, parameters.declare(name, kind)
             )
-            call = inspect.BoundArguments(self.signature, {**arguments, **declared})  # type: ignore[arg-type]
+            call = inspect.BoundArguments(self.signature, {**arguments, **declared})
             result = rewritten(self._function)(*call.args, **call.kwargs)
             if unused:
                 problem = f"{self._where.function} has no parameter or T.const named {min(unused)}."

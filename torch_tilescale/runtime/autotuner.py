@@ -105,7 +105,7 @@ class Tuned:
 
     def _result(self, args: Sequence[Any], kwargs: Config) -> AutotuneResult | None:
         """None if the call sets a tunable itself."""
-        given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        given = dict(zip(self._signature.parameters, args, strict=False), **kwargs)
         run_time = self._jitted._eager.run_time if self._jitted._eager else ()
         key = frozen({n: _layout(v) if n in run_time else v for n, v in given.items()})
         if key in self._results:

@@ -230,15 +230,16 @@ class _Changeable(Exception):
 def frozen(value: object) -> Hashable | None:
     """A key for compile-time values, or None if they may change while their keys do not."""
     try:
-        return _frozen(value)
+        key: Hashable = _frozen(value)
     except _Changeable:
         return None
+    return key
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     kind = type(value)
     if kind is int or value is None:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, tuple | list):
         return kind, *map(_frozen, value)
     if isinstance(value, dict):

@@ -99,13 +99,13 @@ class EagerForm(_Form):
             )
         parameters = {n: p for n, p in eager.signature.parameters.items() if n not in self._config}
         values = {n: example.get(n, p.default) for n, p in parameters.items()}
-        for parameter, value in values.items():
-            if parameter in eager.run_time:
-                values[parameter] = Undeclared(parameter, getattr(value, "dtype", _TRIAL_DTYPE))
+        for each, value in values.items():
+            if each in eager.run_time:
+                values[each] = Undeclared(each, getattr(value, "dtype", _TRIAL_DTYPE))
             elif value is _NO_DEFAULT:
                 raise ArgumentError(
-                    f"{name} must trace its function, which needs a value for {parameter}. Give it "
-                    f"a default, or pass example={{{parameter!r}: ...}}."
+                    f"{name} must trace its function, which needs a value for {each}. Give it "
+                    f"a default, or pass example={{{each!r}: ...}}."
                 )
         constants = {n: value for n, value in example.items() if n not in parameters}
         try:

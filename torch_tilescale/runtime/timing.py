@@ -111,7 +111,7 @@ def _by_cupti(fn: _Call, flush: _Call, runs: int) -> list[float]:
             fn()
             _torch_private.pause_gpu(1)
         torch.cuda.synchronize()
-    work = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    work = [e for e in profile.events() if e.device_type.name == "CUDA"]
     spans = [0.0]
     for event in sorted(work, key=lambda event: event.time_range.start):
         if _MARKER in event.name:

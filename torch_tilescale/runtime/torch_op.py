@@ -26,7 +26,7 @@ def custom_op(
     setup_context: _Function | None = None,
     example: Mapping[str, Any] | None = None,
     **options: Any,
-) -> Callable[[Any], torch.library.CustomOpDef]:
+) -> Callable[[Any], Any]:
     """Registers a kernel as the op `name`, such as "mylib::norm". It marks a function that is
     itself a kernel, a `T.prim_func` or a compiled kernel, and takes `compile`'s options.
 
@@ -41,7 +41,7 @@ def custom_op(
     if setup_context and not backward:
         raise ArgumentError(f"{name} has a setup_context, so it needs a backward.")
 
-    def register(kernel: Any) -> torch.library.CustomOpDef:
+    def register(kernel: Any) -> Any:
         form = _form(name, kernel, example, options)
         if backward and form.written:
             raise ArgumentError(
