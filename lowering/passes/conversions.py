@@ -1,9 +1,7 @@
 """Where one layout cannot serve all of a fragment's uses, sends one use through shared memory."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.names import GivenId, Names
 from torch_tilescale.lowering.ir.nodes import (
@@ -19,75 +17,19 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
     While,
 )
-from torch_tilescale.lowering.machine import WARP, WARPGROUP
-from torch_tilescale.lowering.passes.anchors import warpgroup_split_for
-from torch_tilescale.lowering.passes.gemms import fit_gemms
-from torch_tilescale.lowering.passes.layouts import Conflict, layouts_for
-from torch_tilescale.lowering.passes.outline import outline_of
-from torch_tilescale.lowering.passes.resources import register_counts
+from torch_tilescale.lowering.passes.layouts import Conflict
 from torch_tilescale.lowering.passes.rewriting import Additions, as_one, moved
-
-# What a thread can give to tiles, when the chooser is to have a schedule for them.
-_TILE_REGISTERS = 200
-_PRODUCT_THREADS = (WARPGROUP, 2 * WARPGROUP, 3 * WARPGROUP)
+from torch_tilescale.lowering.passes.trials import first_conflict
 
 
 def convert_conflicts(program: Program) -> Program:
     if all(buffer.space != "fragment" for buffer in program.buffers.values()):
         return program
     while True:
-        program, conflict = _first_conflict(program)
+        program, conflict = first_conflict(program)
         if conflict is None:
             return program
         program = _Conversion(program, conflict).program()
-
-
-def _first_conflict(program: Program) -> tuple[Program, Conflict | None]:
-    """The schedule is yet to be chosen. Nothing is converted if it has a way round."""
-    operations = [str(walk.unguard(stmt)[1].id) for stmt in program.body]
-    results = {stmt.c.buffer.name for stmt in walk.walk(program.body) if isinstance(stmt, Gemm)}
-    conflicts: list[tuple[Program, Conflict]] = []
-    for trial, threads in _trials(program, operations, bool(results)):
-        if conflicts and trial is not program:
-            break
-        try:
-            counts = register_counts(trial, layouts_for(trial, operations, threads))
-        except Conflict as conflict:
-            conflicts.append((trial, conflict))
-        except LayoutError:
-            continue  # The chooser reports it, if no other count of threads will do.
-        else:
-            needed = counts.values() if conflicts else (counts[name] for name in results)
-            if sum(needed) <= _TILE_REGISTERS:
-                return trial, None
-    return conflicts[0] if conflicts else (program, None)
-
-
-def _trials(
-    program: Program, operations: Sequence[str], has_products: bool
-) -> Iterator[tuple[Program, int]]:
-    """Each count of threads that a schedule may have, with the program as they would run it."""
-    threads = program.threads
-    if program.schedule and not any(isinstance(s.id, GivenId) for s in program.body):
-        threads = max(role.team_warps for role in program.schedule.roles) * WARP
-    elif has_products:
-        yield program, threads
-        if not any(node.per_thread for node in outline_of(program).root.walk()):
-            yield from ((program, count) for count in _PRODUCT_THREADS if count != threads)
-            yield _without_impossible_policies(program, threads), threads
-            return
-    yield fit_gemms(program, dict.fromkeys(operations, range(threads))), threads
-
-
-def _without_impossible_policies(program: Program, threads: int) -> Program:
-    """Two warpgroups that are asked to divide 64 rows divide the columns instead."""
-
-    def relaxed(stmt: Stmt) -> list[Stmt]:
-        if isinstance(stmt, Gemm) and not warpgroup_split_for(stmt, threads):
-            return [replace(stmt, split=None)]
-        return [stmt]
-
-    return replace(program, body=walk.transform(program.body, relaxed))
 
 
 class _Conversion:
