@@ -38,7 +38,7 @@ _PORTABLE_DEPTHS = (5, 4, 3, 2, 1)
 # About 130 tiles run at once, and a block of them that is nearly square shares the most.
 _PANEL_TILES = 16
 _CLUSTER = 2
-# What ptxas wants beyond the tiles: to work without spilling, to keep global loads in flight too,
+# What ptxas wants beyond the tiles: to work without spilling, to keep loads in flight too,
 # and before it is no longer worth taking registers from the producer.
 _WORKING_REGISTERS, _LOADING_REGISTERS, _AMPLE_REGISTERS = 24, 56, 48
 
@@ -106,9 +106,9 @@ class _Lister:
             return self._add(replace(draft, lean_producer=True), may_spill)
         check_registers(plan, dict.fromkeys(plan.roles, sizes), self._machine)
         own_work = (node for node in plan.operations(draft.consumer) if not node.is_load)
-        wanted = (
-            _LOADING_REGISTERS if any(n.work.loads_a_tile for n in own_work) else _WORKING_REGISTERS
-        )
+        by_warps = not self._outline.has_wgmma  # mma.sync's operands pass through registers.
+        loads = any(node.work.loads_a_tile or (node.work.flops and by_warps) for node in own_work)
+        wanted = _LOADING_REGISTERS if loads else _WORKING_REGISTERS
         if spare < wanted and not may_spill:
             raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")
         exchanges = [exchanges_of(self._program, plan, draft.consumer, layouts)]

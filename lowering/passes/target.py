@@ -19,8 +19,8 @@ def check_target(program: Program) -> Program:
     if program.machine.is_portable:
         if program.cluster > 1:
             raise refuse("This kernel needs clusters", H100.arch, program.where)
-        for stmt in (stmt for stmt in statements if isinstance(stmt, Signalling)):
-            raise refuse("This needs Hopper's mbarriers and clusters", H100.arch, stmt.where)
+        for signal in (stmt for stmt in statements if isinstance(stmt, Signalling)):
+            raise refuse("This needs Hopper's barriers", H100.arch, signal.where)
     for stmt in statements if not program.machine.has_fp8 else ():
         dtypes = {region.buffer.dtype for region in walk.regions(stmt)}
         values = (node for expr in walk.expressions(stmt) for node in scalar.nodes(expr))
