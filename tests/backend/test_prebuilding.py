@@ -1,12 +1,19 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import fx
 from torch._inductor.utils import fresh_cache
+from torch._subclasses import FakeTensorMode
 
 import torch_tilescale as ts
 from torch_tilescale.backend import prebuilding
+from torch_tilescale.backend.candidate import as_traced
+from torch_tilescale.lowering.machine import MACHINES
 from torch_tilescale.ops import gemm
-from torch_tilescale.runtime import cache
+from torch_tilescale.runtime import cache, driver, targets
+from torch_tilescale.runtime.executable import Executable
 
 
 def layers(x, weights):
@@ -56,3 +63,20 @@ def test_a_size_that_depends_on_data_and_must_equal_another(form, sizes, device,
     assert check(form, *args, fullgraph=True, options={"force": True}) == (1, 0)
     (kernel,) = ts.explain(form, *args).kernels
     assert kernel.summary.endswith(sizes)
+
+
+def test_kernels_are_for_the_gpu_that_holds_the_tensors(monkeypatch):
+    with FakeTensorMode():
+        node = fx.Graph().placeholder("x")
+        node.meta["val"] = torch.empty(8, 64, dtype=torch.bfloat16, device="cuda:1")
+    x = as_traced(node)
+    assert x.device == torch.device("cuda", 1)
+
+    built = []
+    monkeypatch.setattr(targets, "_of_gpu", lambda index: MACHINES["sm_80"])
+    spec = gemm.describe(x, x.mT)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(driver, "open_gpu", lambda index, arch: SimpleNamespace(arch="sm_87"))
+    monkeypatch.setattr(Executable, "build", lambda self, arch: built.append(arch))
+    prebuilding.build_together([spec], 1, x.device, "")
+    assert (spec.arch, built) == ("sm_80", ["sm_87"])

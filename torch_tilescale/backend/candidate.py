@@ -115,7 +115,7 @@ def called(node: fx.Node) -> str:
 
 
 def as_traced(node: fx.Node) -> Any:
-    """A node's meta tensor or integer, with plain sizes."""
+    """A node's fake tensor or integer, with plain sizes. Its device decides the kernel too."""
     found: Any = value(node)
     return _with_typical_sizes(found) if isinstance(found, torch.Tensor) else _traced(found)
 
@@ -124,7 +124,7 @@ def _with_typical_sizes(tensor: torch.Tensor) -> torch.Tensor:
     shape, strides = [_traced(n) for n in tensor.shape], [_traced(n) for n in tensor.stride()]
     offset = _traced(tensor.storage_offset())
     length = offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
-    return torch.empty(length, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
+    return tensor.new_empty(length).as_strided(shape, strides, offset)
 
 
 def _traced(size: int | torch.SymInt) -> int:

@@ -7,6 +7,7 @@ import torch
 from tqdm import tqdm
 
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.machine import MACHINES
 from torch_tilescale.runtime.executable import Executable
 
 # With a warm cache the work is over before this, and no bar appears.
@@ -38,7 +39,16 @@ def build_together(
 
 def _builder(device: torch.device) -> Callable[[KernelSpec], object]:
     if device.type == "cuda":
-        return lambda spec: Executable(spec).build()
+        return lambda spec: Executable(spec).build(_arch_on(device, spec))
     from torch_tilescale.runtime.emulator import EmulatedKernel
 
     return EmulatedKernel
+
+
+def _arch_on(device: torch.device, spec: KernelSpec) -> str:
+    """A portable kernel's call builds it for the GPU's own architecture."""
+    if not (MACHINES[spec.arch].is_portable and torch.cuda.is_available()):
+        return spec.arch
+    from torch_tilescale.runtime import driver
+
+    return driver.open_gpu(device.index, spec.arch).arch
