@@ -11,6 +11,7 @@
 #include "device/memory.cuh"
 #include "device/atomic.cuh"
 #include "device/cluster.cuh"
+#include "device/peers.cuh"
 #include "device/launch_control.cuh"
 #include "device/dependent_launch.cuh"
 #include "device/tma.cuh"
@@ -20,3 +21,4 @@
 
 #include "portable.cuh"
 #include "atomic_updates.cuh"
+#include "peer_access.cuh"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from torch_tilescale.lowering.peer_arguments import PREFIX
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.lowering.sizes import Size
@@ -88,7 +89,8 @@ class KernelSpec:
     of clusters, so launch no more than the GPU holds at once. `choice` is filled in for reports.
     `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
     `lines` leads from `source` back to the tile program. A `dependent` kernel waits for the one
-    before it by itself, so it may be started early.
+    before it by itself, so it may be started early. One that works with peers needs a group of
+    from `ranks[0]` to `ranks[1]`.
     """
 
     name: str
@@ -106,3 +108,8 @@ class KernelSpec:
     clustered_axes: tuple[tuple[Size, int], ...] = ()
     lines: SourceLines = ()
     dependent: bool = False
+    ranks: tuple[int, int] | None = None
+
+    @property
+    def peer_arguments(self) -> list[str]:
+        return [a.name for a in self.args if isinstance(a, ScalarArg) and a.name.startswith(PREFIX)]

@@ -34,6 +34,7 @@ from torch_tilescale.lowering.passes.meetings import check_meetings, hoist_meeti
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.overlap import arrange_around_gemms
+from torch_tilescale.lowering.passes.peers import expose_to_peers, place_accesses
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.reducers import expand_reducers
 from torch_tilescale.lowering.passes.resources import fit_resources
@@ -47,6 +48,7 @@ from torch_tilescale.lowering.passes.slices import unslice_fragments
 from torch_tilescale.lowering.passes.storage import arrange_storage
 from torch_tilescale.lowering.passes.synchronize import synchronize
 from torch_tilescale.lowering.passes.target import check_target
+from torch_tilescale.lowering.peer_arguments import PREFIX
 from torch_tilescale.lowering.printer import print_cuda
 from torch_tilescale.lowering.schedule.ranking import Ranker
 from torch_tilescale.lowering.schedule.resolve import resolve
@@ -80,6 +82,7 @@ def verify_schedule(program: Program) -> Program:
 
 
 ANALYSES: tuple[Pass, ...] = (
+    place_accesses,  # what is proved to be on this rank is local, and the peers' arguments exist
     check,  # shapes, types and regions are sound
     check_target,  # the target has what the program uses
     check_meetings,  # as many threads reach each barrier and shuffle as it needs
@@ -88,6 +91,7 @@ ANALYSES: tuple[Pass, ...] = (
     settle_async_loads,  # TMA can run each load that signals a barrier
     expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
+    expose_to_peers,  # no load runs ahead of a wait for a peer
     expose_buffers,  # the program's own synchronization lists what it may be guarding
     arrange_around_gemms,  # in a loop, no work stands where it would hold a gemm up needlessly
     mask_edges_only,  # masking loops are guarded, and run only on tiles that they change
@@ -155,7 +159,9 @@ def emit(program: Program) -> KernelSpec:
         source=source,
         lines=lines,
         arch=program.arch,
-        params=tuple(_parameter(program, param) for param in program.params),
+        params=tuple(
+            _parameter(program, p) for p in program.params if not p.name.startswith(PREFIX)
+        ),
         args=tuple(arg for _, arg in arguments),
         blocks=_size(program, program.blocks),
         threads=schedule.num_warps * WARP,
@@ -164,6 +170,7 @@ def emit(program: Program) -> KernelSpec:
         shared=program.shared,
         schedule=schedule,
         dependent=program.dependent_launch != "off",
+        ranks=program.peers.ranks if program.peers else None,
         clustered_axes=tuple(
             (_size(program, extent), blocks)
             for extent, blocks in zip(program.grid, program.cluster_dims, strict=False)

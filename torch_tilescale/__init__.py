@@ -45,12 +45,15 @@ __all__ = [
     "compile",
     "custom_op",
     "explain",
+    "get_allocator",
     "jit",
     "lower",
+    "tensor",
 ]
 
 _LAZY = {
     "backend.explain": "explain",
+    "distributed": "get_allocator tensor",
     "runtime.autotuner": "autotune",
     "runtime.compiling": "PassConfigKey compile lower",
     "runtime.emulator": "EmulatorDeadlock EmulatorError",
@@ -62,6 +65,7 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from torch_tilescale.backend.explain import explain
+    from torch_tilescale.distributed import get_allocator, tensor
     from torch_tilescale.runtime.autotuner import autotune
     from torch_tilescale.runtime.compiling import PassConfigKey, compile, lower
     from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError

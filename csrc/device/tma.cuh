@@ -49,6 +49,19 @@ template <typename... Int> TS_DEVICE void tma_add(const void* src, uint64_t map,
 #undef TS_TMA
 #undef TS_TMA_RANK
 
+// With no map, one run of bytes. The addresses and the count are multiples of 16.
+TS_DEVICE void bulk_load(void* dst, const void* src, int bytes, uint64_t* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(dst)),
+               "l"(src), "r"(bytes), "r"(shared_address(barrier))
+               : "memory");
+}
+
+TS_DEVICE void bulk_store(const void* src, void* dst, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(dst), "r"(shared_address(src)), "r"(bytes)
+               : "memory");
+}
+
 TS_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns when all but this thread's newest `Pending` groups have finished reading shared memory.

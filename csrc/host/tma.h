@@ -45,6 +45,9 @@ template <typename... Int> void tma_add(const void* src, uint64_t map, Int... co
   host::tma_store(src, map, host::coordinates_of(coordinates...), true);
 }
 
+TS_EXPORT void bulk_load(void* dst, const void* src, int bytes, uint64_t* barrier);
+TS_EXPORT void bulk_store(const void* src, void* dst, int bytes);
+
 TS_EXPORT void tma_store_commit();
 template <int Pending> void tma_store_wait_read() { host::tma_store_wait_read(Pending); }
 

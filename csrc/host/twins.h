@@ -9,6 +9,7 @@
 #include "memory.h"
 #include "atomic.h"
 #include "cluster.h"
+#include "peers.h"
 #include "launch_control.h"
 #include "dependent_launch.h"
 #include "tma.h"

@@ -3,6 +3,7 @@
 from torch_tilescale.lowering.dtypes import BYTES, is_float
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import For, Let, Parallel, Program, Stmt
+from torch_tilescale.lowering.ir.peers import RANK, RANKS
 from torch_tilescale.lowering.ir.scalar import Expr, Var, sym
 from torch_tilescale.lowering.ir.walk import walk
 
@@ -18,6 +19,9 @@ class Bounds:
         for axis, extent in zip(program.block_axes, program.grid, strict=True):
             self.assume(axis, 0, self.range(extent)[1] - 1)
         self.assume(program.thread, 0, 1023)
+        if program.peers:
+            self.assume(RANK, 0, program.peers.ranks[1] - 1)
+            self.assume(RANKS, *program.peers.ranks)
         for stmt in walk(program.body):
             self.learn(stmt)
 

@@ -19,6 +19,7 @@ from torch_tilescale.lowering.schedule.outline import Space
 from torch_tilescale.lowering.schedule.plan import Plan
 
 if TYPE_CHECKING:
+    from torch_tilescale.lowering.ir.peers import PeerUse
     from torch_tilescale.lowering.passes.exchanges import Exchanges
 
 Engine = Literal["tma", "cp_async", "sync"]
@@ -269,15 +270,17 @@ class RegisterBudget(Stmt):
 class Invoke(Stmt):
     """Each thread calls a function, and keeps any `result` in a register. A region among `args`
     stands for its address, through which the call may change the `written` buffers. An atomic with
-    an `order` counts as reading and writing the `exposed` tensors, which it may be guarding."""
+    an `order` counts as reading and writing the `exposed` tensors, which it may be guarding. With
+    `system`, that order holds between GPUs too."""
 
     name: str
     args: tuple[Expr | Region | str, ...]
-    kind: Literal["atomic", "warp", "print", "extern"]
+    kind: Literal["atomic", "fence", "warp", "block", "print", "extern"]
     written: tuple[Buffer, ...] = ()
     result: Buffer | None = None
     order: Order = "relaxed"
     exposed: tuple[Buffer, ...] = ()
+    system: bool = False
 
     @property
     def addresses(self) -> list[Region]:
@@ -473,6 +476,7 @@ class Program:
     schedule: WSSchedule | None = None
     schedule_where: Location | None = None
     by_hand: bool = False
+    peers: "PeerUse | None" = None
     unaligned: frozenset[str] = frozenset()
     copied: frozenset[str] = frozenset()
     plan: Plan | None = None

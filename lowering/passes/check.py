@@ -32,6 +32,7 @@ from torch_tilescale.lowering.ir.nodes import (
     TryCancel,
     While,
 )
+from torch_tilescale.lowering.ir.peers import indexed
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.ir.show import show_expr, show_value
 from torch_tilescale.lowering.machine import BLACKWELL
@@ -70,7 +71,7 @@ def _check_body(
         if in_parallel and isinstance(stmt, (*TILE_OPERATIONS, Signalling, Sync)):
             raise ProgramError("A T.Parallel loop can hold only scalar statements.", stmt.where)
         certain = {} if any(map(_has_condition, walk.expressions(stmt))) else taken
-        for region in walk.regions(stmt) + _elements(program, stmt):
+        for region in regions_and_elements(program, stmt):
             _check_inside(bounds, stmt, region, certain)
         _check_target(program, stmt)
         if isinstance(stmt, (Copy, Scan, RemoteCopy, AsyncLoad)):
@@ -101,11 +102,12 @@ def _has_condition(expr: Expr) -> bool:
     )
 
 
-def _elements(program: Program, stmt: Stmt) -> list[Region]:
+def regions_and_elements(program: Program, stmt: Stmt) -> list[Region]:
     found = [(program.buffers[x.source.name], tuple(x.indices)) for x in walk.own_loads(stmt)]
     if isinstance(stmt, Store):
         found.append((stmt.buffer, stmt.indices))
-    return [Region(buffer, indices, (1,) * len(indices)) for buffer, indices in found]
+    elements = (Region(indexed(b, len(at)), at, (1,) * len(at)) for b, at in found)
+    return [*walk.regions(stmt), *elements]
 
 
 def _check_inside(bounds: Bounds, stmt: Stmt, region: Region, taken: Mapping[Var, range]) -> None:

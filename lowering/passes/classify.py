@@ -20,9 +20,11 @@ from torch_tilescale.lowering.ir.nodes import (
     Stmt,
     While,
 )
+from torch_tilescale.lowering.ir.peers import at_home, is_remote
 from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.lowering.layout.boxes import boxes_for
 from torch_tilescale.lowering.machine import TMA_MAX_RANK
+from torch_tilescale.lowering.passes.bulk_copies import against_bulk
 
 _BEST_FIRST: tuple[Engine, ...] = ("tma", "cp_async", "sync")
 
@@ -128,6 +130,9 @@ class _Classifier:
         stores = copy.dst.buffer.space == "global"
         tensor, tile = (copy.dst, copy.src) if stores else (copy.src, copy.dst)
         yield from self._against_store(copy, loops) if stores else self._against_cp_async(copy)
+        if is_remote(tensor):
+            yield from against_bulk(self._bounds, tensor, tile)
+            return
         if len(tensor.extents) > TMA_MAX_RANK:
             yield f"{tensor.buffer.name} has more than {TMA_MAX_RANK} dimensions"
         if tile.buffer.space == "fragment":
@@ -151,13 +156,14 @@ class _Classifier:
         yield from self._against_vectors(copy.dst)
         if (scalar.as_int(dst.shape[-1]) or 0) * dst.element_bytes % ALIGNMENT:
             yield f"TMA would store past the ends of {dst.name}'s rows, to a multiple of 16 bytes"
-        if any(self._bounds.range(start)[0] < 0 for start in copy.dst.origin):
+        if any(self._bounds.range(start)[0] < 0 for start in at_home(copy.dst).origin):
             yield "its origin may be negative"
         # A TMA store is not ordered with any other access to the tensor, nor with itself.
         users = [
             stmt
             for stmt in walk.walk(self._program.body)
-            if dst.name in walk.own_reads(stmt) or ((to := walk.target(stmt)) and to.buffer is dst)
+            if dst.name in walk.own_reads(stmt)
+            or ((to := walk.target(stmt)) and to.buffer.name == dst.name)
         ]
         apart = copy.atomic or all(self._moves_on(copy.dst, loop) for loop in loops)
         if users != [copy] or not apart:

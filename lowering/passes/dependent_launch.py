@@ -30,7 +30,7 @@ _TMA_LOADS = {"ts::tma_load": 3, "ts::tma_load_multicast": 4}
 
 
 def overlap_launch(program: Program) -> Program:
-    if program.dependent_launch == "off" or program.machine.is_portable:
+    if program.dependent_launch == "off" or program.machine.is_portable or program.peers:
         return replace(program, dependent_launch="off")
     plan = program.verified
     tensors = {name for name, buffer in program.buffers.items() if buffer.space == "global"}

@@ -13,7 +13,7 @@ from torch_tilescale.lowering.passes.handshakes import arrivals, barriers
 from torch_tilescale.lowering.passes.role_code import RoleCode
 from torch_tilescale.lowering.schedule.budgets import entry_registers, warpgroup_budgets
 from torch_tilescale.lowering.schedule.model import WSRole
-from torch_tilescale.lowering.select import reduce_cluster, signals
+from torch_tilescale.lowering.select import gather, reduce_cluster, signals
 
 
 def materialize(program: Program) -> Program:
@@ -88,7 +88,9 @@ class _Materializer:
             change = "grow" if budget > entry else "shrink"
             arm = [do(f"{change}_registers<{budget}>")] if budget != entry else []
             roles = [role for role in schedule.roles if low <= role.warps_lo < high]
-            body = (*arm, *self._roles(roles, low, high))
+            senders = gather.senders(self._program, self._warp, range(low, high))
+            self._buffers.update({gather.TICKET.name: gather.TICKET} if senders else {})
+            body = (*arm, *senders, *self._roles(roles, low, high))
             chain = body if high == schedule.num_warps else (If(self._warp < high, body, chain),)
         return chain
 

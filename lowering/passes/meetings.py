@@ -37,10 +37,16 @@ def check_meetings(program: Program) -> Program:
                     stmt.where,
                     details="For different branches to meet, use T.alloc_barrier.",
                 )
+            if isinstance(stmt, Invoke) and stmt.kind == "block" and not threads.all():
+                raise ProgramError(
+                    "All the block's threads do this copy together, and only some reach it.",
+                    stmt.where,
+                    details="A warp can use T.put_warp and T.get_warp.",
+                )
             shuffles = isinstance(stmt, Invoke) and stmt.kind == "warp"
             if shuffles and not thread_sets.are_whole_warps(threads):
                 raise ProgramError(
-                    "A shuffle needs all 32 lanes of a warp, and only some reach this one.",
+                    "A shuffle or a warp's copy needs all 32 lanes, and only some reach this one.",
                     stmt.where,
                     details="Shuffle before the branch.",
                 )

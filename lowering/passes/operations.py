@@ -32,6 +32,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Sync,
     While,
 )
+from torch_tilescale.lowering.ir.peers import at_home
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.ir.show import show_value
 from torch_tilescale.lowering.passes.divergence import seal_divergence, signals_by_hand
@@ -130,6 +131,7 @@ class _Splitter:
         return len({end[0].squeezed().merged() for end in ends if end}) > 1
 
     def _may_overlap(self, a: Region, b: Region) -> bool:
+        a, b = at_home(a), at_home(b)  # A peer may be this rank.
         if a.buffer is not b.buffer or a.size == 1 or a.buffer.space == "fragment":
             return False
         return not any(

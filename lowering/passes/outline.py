@@ -30,6 +30,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Sync,
     While,
 )
+from torch_tilescale.lowering.ir.peers import is_remote
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 from torch_tilescale.lowering.layout.boxes import boxes_for
 from torch_tilescale.lowering.machine import WGMMA_ROWS, Machine
@@ -142,7 +143,9 @@ class _Outliner:
         part = tuple(
             (s, s + n) for s, n in zip(starts, copy.dst.extents, strict=True) if s is not None
         )
-        shares = range(2, MAX_CLUSTER + 1) if copy.engine == "tma" else ()
+        shares = (
+            range(2, MAX_CLUSTER + 1) if copy.engine == "tma" and not is_remote(copy.src) else ()
+        )
         return replace(
             node,
             part=part if len(part) == len(starts) else None,

@@ -7,6 +7,7 @@ from torch_tilescale.lowering.ir.bounds import Bounds
 from torch_tilescale.lowering.ir.build import assign, do, elected, value_of, when
 from torch_tilescale.lowering.ir.nodes import (
     Access,
+    AsyncLoad,
     Block,
     Body,
     Boundary,
@@ -33,14 +34,17 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
     While,
 )
+from torch_tilescale.lowering.ir.peers import is_remote
 from torch_tilescale.lowering.ir.scalar import tirx
 from torch_tilescale.lowering.passes.classify import vector_width
 from torch_tilescale.lowering.passes.resources import is_staged, matrix_store_width
 from torch_tilescale.lowering.schedule.shared_memory import staging_name
 from torch_tilescale.lowering.select import matrix_stores, reduce_cluster, signals, tma, vectors
 from torch_tilescale.lowering.select.elementwise import Scalars, lower_fill
+from torch_tilescale.lowering.select.gather import wait_for_tile
 from torch_tilescale.lowering.select.mma import lower_warp_gemm
 from torch_tilescale.lowering.select.parallel import lower_parallel
+from torch_tilescale.lowering.select.peers import lower_remote_copy
 from torch_tilescale.lowering.select.reduce import lower_reduce
 from torch_tilescale.lowering.select.scan import lower_scan
 from torch_tilescale.lowering.select.site import Needs, Site
@@ -113,9 +117,11 @@ def _lower(site: Site, stmt: Stmt) -> Body:
         return _block(site, stmt, merged, inner)
     if isinstance(stmt, (Let, If, For, While)):
         return _lower_control(site, stmt)
+    if isinstance(stmt, (Copy, AsyncLoad)) and (is_remote(stmt.src) or is_remote(stmt.dst)):
+        return lower_remote_copy(site, stmt, _lower)
     accesses = _accesses(site, walk.reads([stmt]), walk.writes([stmt]))
     if isinstance(stmt, Copy):
-        return _lower_copy(site, stmt, accesses)
+        return (*wait_for_tile(site, stmt.src), *_lower_copy(site, stmt, accesses))
     if isinstance(stmt, Gemm) and stmt.engine != "wgmma":
         return _block(site, stmt, lower_warp_gemm(site, stmt), accesses)
     if isinstance(stmt, Gemm):

@@ -17,6 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
     Sync,
 )
+from torch_tilescale.lowering.ir.peers import indexed
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.layout.fragment import FragmentLayout, coalesced
 from torch_tilescale.lowering.select.index_checks import index_checks
@@ -51,7 +52,7 @@ class Scalars:
                 return old
             if buffer.space == "fragment":
                 return self._site.flat(buffer).load(self._register(buffer, old.indices))
-            return self._site.read(buffer, list(old.indices))
+            return self._site.read(indexed(buffer, len(old.indices)), list(old.indices))
 
         return scalar.rewrite(expr, scalar.Load, load)
 

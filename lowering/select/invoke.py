@@ -43,10 +43,13 @@ def lower_invoke(site: Site, call: Invoke, value: Callable[[Expr], Expr], first_
 
 def _ordered(call: Invoke, access: Stmt) -> Body:
     """A relaxed access beside a fence orders as much as an access with that order does."""
-    fence = do("fence_sequential" if call.order == "seq_cst" else "fence_memory")
+    if call.kind == "fence":
+        return (access,)
+    after = do("fence_system" if call.system else "fence_memory")
+    before = do("fence_sequential") if call.order == "seq_cst" else after
     releases = call.order in ("release", "acq_rel", "seq_cst")
     acquires = call.order in ("acquire", "acq_rel", "seq_cst")
-    return (*[fence] * releases, access, *[do("fence_memory")] * acquires)
+    return (*[before] * releases, access, *[after] * acquires)
 
 
 def _literal(text: str) -> Expr:

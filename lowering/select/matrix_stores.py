@@ -10,6 +10,7 @@ from dataclasses import replace
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import do, elected, repeat, value_of, when
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Copy, For, Let, Stmt
+from torch_tilescale.lowering.ir.peers import AtPeer
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.launch import ALIGNMENT
 from torch_tilescale.lowering.layout.shared import SharedLayout
@@ -149,7 +150,7 @@ class _StagedStore:
     def _by_threads(self, top: Expr, left: Expr) -> Body:
         site, dst, run = self._site, self._copy.dst, ALIGNMENT // self._size
         if (
-            not site.program.machine.is_portable
+            not (site.program.machine.is_portable or isinstance(dst.buffer, AtPeer))
             or vector_width(site.program, site.bounds, dst) < run
         ):
             return self._by_lanes(top, left)

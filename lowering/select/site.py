@@ -10,6 +10,7 @@ from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
 from torch_tilescale.lowering.ir.build import do, elected, registers, when
 from torch_tilescale.lowering.ir.nodes import Access, Body, Buffer, Placed, Program, Role, Stmt
+from torch_tilescale.lowering.ir.peers import Everywhere, distance
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
 from torch_tilescale.lowering.launch import TensorMapArg
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
@@ -123,6 +124,9 @@ class Site:
     def offset(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         """An element's place in `flat(buffer)`, for all but fragments."""
         simplify = self.bounds.simplify
+        if isinstance(buffer, Everywhere):
+            at_home = scalar.cast(scalar.lift(self.offset(buffer.own, indices[1:])), "int64")
+            return distance(buffer, simplify(indices[0])) + at_home
         if buffer.space == "global":
             return self._global_offset(buffer, [simplify(index) for index in indices])
         if buffer.space == "local":
@@ -150,6 +154,8 @@ class Site:
         """Whether `width` elements along a row lie in a tensor. On-chip buffers are unchecked."""
         if buffer.space != "global":
             return scalar.lift(True)
+        if isinstance(buffer, Everywhere):  # A peer out of range is an error, and not an edge.
+            return self.inside(buffer.own, indices[1:], width)
         ends = [*indices[:-1], indices[-1] + (width - 1)]
         tests = [index >= 0 for index in indices] + [
             i < n for i, n in zip(ends, buffer.shape, strict=True)

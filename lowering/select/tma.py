@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch_tilescale.lowering.ir.build import do, repeat
 from torch_tilescale.lowering.ir.nodes import Body, Copy, Multicast, Region, Stmt
+from torch_tilescale.lowering.ir.peers import AtPeer
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.layout.boxes import boxes_for
 from torch_tilescale.lowering.select.elementwise import Scalars
@@ -48,6 +49,13 @@ def _for_each_box(
     return repeat(boxes.count // shares, one, "box", site.bounds)
 
 
+def _run(site: Site, tile: Region, tensor: Region) -> tuple[Expr, Expr, int]:
+    """The two addresses and the bytes of a copy that needs no descriptor."""
+    near, far = ([Scalars(site).value(start) for start in r.origin] for r in (tile, tensor))
+    address = site.flat(tensor.buffer).address(site.offset(tensor.buffer, far))
+    return site.plain_address(tile.buffer, near), address, tile.size * tile.buffer.element_bytes
+
+
 def lower_tma_load(site: Site, copy: Copy) -> Body:
     return site.by_one_thread(issue_tma_load(site, copy))
 
@@ -63,6 +71,8 @@ def issue_tma_load(site: Site, copy: Copy) -> Body:
 
     # A block expects the whole tile, whichever blocks of the cluster load its parts.
     expect = do("expect_bytes", barrier, copy.dst.size * copy.dst.buffer.element_bytes)
+    if isinstance(copy.src.buffer, AtPeer):
+        return expect, do("bulk_load", *_run(site, copy.dst, copy.src), barrier)
     shares, share = (1, 0) if rank is None else (cluster, rank)
     loads = _for_each_box(site, copy.src, copy.dst, issue, shares, share, copy.to_tf32)
     return (expect, *loads)
@@ -76,7 +86,10 @@ def lower_tma_multicast(site: Site, load: Multicast, barrier: Expr) -> Body:
 
 
 def lower_tma_store(site: Site, copy: Copy) -> Body:
-    stores = _for_each_box(
-        site, copy.dst, copy.src, lambda address, to, at: do("tma_store", address, to, *at)
-    )
+    if isinstance(copy.dst.buffer, AtPeer):
+        stores: Body = (do("bulk_store", *_run(site, copy.src, copy.dst)),)
+    else:
+        stores = _for_each_box(
+            site, copy.dst, copy.src, lambda address, to, at: do("tma_store", address, to, *at)
+        )
     return site.by_one_thread([*stores, do("tma_store_commit"), do("tma_store_wait_read<0>")])

@@ -7,10 +7,10 @@ import pytest
 import torch_tilescale.language as T
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
-PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("language", "clusters")}
+PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("language", "clusters", "peers")}
 
 
-@pytest.mark.parametrize(("page", "result"), [("language", "c"), ("clusters", "y")])
+@pytest.mark.parametrize(("page", "result"), [("language", "c"), ("clusters", "y"), ("peers", "y")])
 def test_the_code_runs(tmp_path, device, page, result):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     choice = 'device = "cuda" if torch.cuda.is_available() else "cpu"'

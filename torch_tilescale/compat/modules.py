@@ -77,7 +77,7 @@ NAMES: dict[str, dict[str, str]] = {
         "runtime.inputs": "TensorSupplyType get_tensor_supply",
     },
 }
-_REAL = ("", "language", "language.fp8")
+_REAL = ("", "distributed", "distributed.allocator", "distributed.host", "language", "language.fp8")
 
 _programs: set[object] = set()
 

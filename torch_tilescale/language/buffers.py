@@ -124,6 +124,7 @@ class Tile:
     ) -> None:
         self.shape, self.dtype, self.strides = shape, dtype, strides
         self.hint: str | None = None
+        self.kind: TensorType | None = None  # A parameter's annotation.
         self._space, self._where = space, here()
 
     @functools.cached_property

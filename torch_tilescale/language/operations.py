@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from torch_tilescale.language.buffers import Element, Tile
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
+from torch_tilescale.language.remote import Peer, between_peers
 from torch_tilescale.language.values import Scalar, to_expr, to_index
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import Assert, Copy, Engine, Fill, Gemm, Region
@@ -65,13 +66,16 @@ def copy(
     loop_layout: object = None,
     valid_rows: "Scalar | None" = None,
     to_tf32: bool = False,
+    src_pe: Peer = -1,
+    dst_pe: Peer = -1,
     annotations: Annotations = None,
 ) -> None:
     """`dst = src`, converting the type. Outside a tensor, loads give 0 and stores do nothing.
 
     With `valid_rows`, only that many of a fragment's first rows are stored to a tensor. With
     `to_tf32`, a load of float32 rounds it to TF32, which needs TMA. `coalesced_width`,
-    `eviction_policy` and `loop_layout` are hints, which change nothing.
+    `eviction_policy` and `loop_layout` are hints, which change nothing. `src_pe` or `dst_pe` puts
+    that side on another rank.
     """
     settings = settle(
         annotations,
@@ -80,6 +84,8 @@ def copy(
         eviction_policy=eviction_policy,
         prefer_instruction=prefer_instruction,
         loop_layout=loop_layout,
+        src_pe=src_pe,
+        dst_pe=dst_pe,
     )
     if (eviction := settings["eviction_policy"]) not in (None, *_EVICTIONS):
         raise mistake(f"eviction_policy is {eviction!r}; it must be one of {_EVICTIONS}.")
@@ -91,7 +97,7 @@ def copy(
     if settings["disable_tma"] and prefer == "tma":
         raise mistake("This copy both disables TMA and prefers it.")
     at_most: Engine = "cp_async" if settings["disable_tma"] else "tma"
-    source, target = pair_of(src, dst)
+    source, target = between_peers(*pair_of(src, dst), settings["src_pe"], settings["dst_pe"])
     rows = None if valid_rows is None else to_index(valid_rows)
     spaces = source.buffer.space, target.buffer.space
     if rows is not None and (spaces != ("fragment", "global") or len(source.shape) != 2):

@@ -64,6 +64,6 @@ class Parameters:
                 self.where,
             )
         tile = Tile(kind.shape, kind.dtype, "global", kind.strides)
-        tile.hint = name
+        tile.hint, tile.kind = name, kind
         _ = tile.buffer  # Takes its name before anything in the body can.
         return tile

@@ -153,7 +153,7 @@ def _print_line(message: str, per_thread: bool, label: str, indices: list[Any], 
 
 
 @dataclass(frozen=True)
-class _Pointer:
+class Pointer:
     element: Region
     writes: bool
 
@@ -171,7 +171,7 @@ def access_ptr(base: Operand, access_type: str = "r") -> object:
             f"{buffer.name} is swizzled, so its elements do not follow each other in memory.",
             "Give it one dimension, or copy the elements to T.alloc_local.",
         )
-    return _Pointer(Region(buffer, region.origin, (1,) * len(region.origin)), "w" in access_type)
+    return Pointer(Region(buffer, region.origin, (1,) * len(region.origin)), "w" in access_type)
 
 
 def import_source(source: str | None) -> None:
@@ -191,8 +191,8 @@ def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations =
     built_in = function[1].startswith("__") or hasattr(maths, function[1].removesuffix("f"))
     if not (built_in or any(function[1] in source for source in current().sources)):
         raise mistake(f"Nothing defines {name}.", "Pass its text to T.import_source before this.")
-    pointers = [arg for arg in args if isinstance(arg, _Pointer)]
+    pointers = [arg for arg in args if isinstance(arg, Pointer)]
     written = tuple(pointer.element.buffer for pointer in pointers if pointer.writes)
-    operands = tuple(arg.element if isinstance(arg, _Pointer) else to_expr(arg) for arg in args)
+    operands = tuple(arg.element if isinstance(arg, Pointer) else to_expr(arg) for arg in args)
     result = None if dtype in ("handle", "void") else values.dtype(dtype)
     return invoke(Invoke(f"::{name}", operands, "extern", written), result, annotations)

@@ -9,6 +9,7 @@ from torch_tilescale.language import clusters, operations
 from torch_tilescale.language.barriers import barrier_of
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.operations import Operand, pair_of
+from torch_tilescale.language.remote import Peer, between_peers, is_here
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.nodes import AsyncLoad, If, RegisterBudget
 from torch_tilescale.lowering.machine import WARPGROUP
@@ -38,16 +39,27 @@ def tma_copy(
     barrier: object = None,
     cluster_mask: int | None = None,
     eviction_policy: str | None = None,
+    src_pe: Peer = -1,
+    dst_pe: Peer = -1,
     annotations: Annotations = None,
 ) -> None:
     """A load holds `barrier`'s phase open until its tile is there; the program arrives and waits.
 
     A store, and a load for several blocks, is done before the next statement.
     """
-    source, target = pair_of(src, dst)
+    source, target = between_peers(*pair_of(src, dst), src_pe, dst_pe)
+    remote = not (is_here(src_pe) and is_here(dst_pe))
+    if remote and cluster_mask is not None:
+        raise mistake("A copy from a peer cannot be multicast, which needs a TMA descriptor.")
     spaces = source.buffer.space, target.buffer.space
     if spaces == ("shared", "global") and cluster_mask is None:
-        return operations.copy(src, dst, eviction_policy=eviction_policy, annotations=annotations)
+        return operations.copy(
+            source,
+            target,
+            eviction_policy=eviction_policy,
+            prefer_instruction="tma" if remote else None,
+            annotations=annotations,
+        )
     if spaces != ("global", "shared"):
         raise mistake(
             f"TMA copies between global and shared memory, and this goes from {spaces[0]} to "

@@ -25,7 +25,7 @@ class _ViewedTile(Tile):
         current().aliases[buffer.name] = View(self.base, buffer.extents, buffer.dtype)
 
 
-def _are_equal(a: Any, b: Any) -> bool:
+def are_equal(a: Any, b: Any) -> bool:
     return bool(scalar.sym.Analyzer().can_prove_equal(*(to_expr(n, "int64") for n in (a, b))))
 
 
@@ -38,13 +38,13 @@ def view(src: Tile, shape: Shape | None = None, dtype: object = None) -> Tile:
     sizes: tuple[Any, ...] = dimensions((*src.shape[:-1], last) if shape is None else shape)
     bits = math.prod(src.shape) * src.dtype.bits, math.prod(sizes) * kind.bits
     negative = any(isinstance(size, int) and size < 0 for size in sizes)
-    if negative or not _are_equal(*bits):
+    if negative or not are_equal(*bits):
         raise mistake(
             f"{src.name} is {src.dtype}{src.shape}, which is not the size of {kind}{sizes}.",
             f"They hold {bits[0] // 8!r} and {bits[1] // 8!r} bytes.",
         )
     if src.buffer.space == "global":
-        if not all(map(_are_equal, src.strides, Tensor(src.shape).strides)):
+        if not all(map(are_equal, src.strides, Tensor(src.shape).strides)):
             raise mistake(f"{src.name} has strides {src.strides}, so it cannot be reshaped.")
         viewed: Tile = Tensor(sizes, kind, data=src)
         return viewed

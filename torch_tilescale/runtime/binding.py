@@ -252,7 +252,8 @@ def _argument(
     layouts: Mapping[str, Layout],
     known: _Sizes,
 ) -> Argument:
-    indices = {param.name: index for index, param in enumerate(spec.params)}
+    passed = [*(param.name for param in spec.params), *spec.peer_arguments]
+    indices = {name: index for index, name in enumerate(passed)}
     if isinstance(arg, PointerArg):
         return Passed(indices[arg.tensor], "uint64")
     if isinstance(arg, ScalarArg):

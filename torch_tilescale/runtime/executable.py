@@ -12,6 +12,7 @@ from torch_tilescale.runtime.binding import Binding, Layout, bind, sizing_scalar
 from torch_tilescale.runtime.debugging import source_for_gpu
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.nvrtc import Cubin, cached_cubin
+from torch_tilescale.runtime.peers import Heap, with_peers
 from torch_tilescale.runtime.scalars import from_bits, to_bits
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Executable:
 
     def __init__(self, spec: KernelSpec) -> None:
         self.spec = spec
+        self.heap: Heap | None = None  # Gives the ranks to a call that has no symmetric tensor.
         self._sizing_scalars = sizing_scalars(spec)
         self._written = [
             index
@@ -93,8 +95,12 @@ class Executable:
         if binding.blocks == 0:
             return lambda words: None
         if device.type == "cuda":
-            return self._prepare_on_gpu(binding, device.index)
-        return self._prepare_on_emulator(binding)
+            launch = self._prepare_on_gpu(binding, device.index)
+        else:
+            launch = self._prepare_on_emulator(binding)
+        return (
+            with_peers(self.spec, layouts, launch, lambda: self.heap) if self.spec.ranks else launch
+        )
 
     def _plan(self, values: Sequence[object], words: Sequence[int]) -> Launch:
         tensors: dict[str, torch.Tensor] = {}

@@ -16,6 +16,7 @@ from torch_tilescale.runtime.executable import MAX_PLANS, Executable
 from torch_tilescale.runtime.inputs import TensorSupplyType
 from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.nvrtc import compile_ptx
+from torch_tilescale.runtime.peers import Heap
 from torch_tilescale.runtime.profiler import Profiler
 from torch_tilescale.runtime.variants import Variants
 
@@ -39,6 +40,7 @@ class Kernel:
     config: dict[str, Any] | None = None
     latency: float | None = None
     ref_latency: float | None = None
+    _heap: Heap | None = None
 
     def __init__(self, interface: Interface, launches: Sequence[Variants]) -> None:
         self._interface, self._launches = interface, tuple(launches)
@@ -74,7 +76,16 @@ class Kernel:
         known, device = self._interface.check(args)
         values = self._interface.values(args, known, device)
         executables = [launch.choose(values, known, device) for launch in self._launches]
+        for executable in executables:
+            executable.heap = self._heap
         return _Plan(known, device, executables), values
+
+    def initialize(self, allocator: Any) -> None:
+        """Calls that have no symmetric tensor get their ranks from this allocator's group."""
+        if not isinstance(heap := getattr(allocator, "_heap", None), Heap):
+            raise ArgumentError(f"allocator is {allocator!r}; it must come from get_allocator.")
+        self._heap = heap
+        self._plans.clear()
 
     @property
     def _current(self) -> Executable:

@@ -18,6 +18,7 @@ from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.inputs import Input, TensorSupplyType
 from torch_tilescale.runtime.interface import default_device
 from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.peers import refuse_tuning
 
 Config = Mapping[str, Any]
 _CalledWith = Callable[[Config], Sequence[Any] | None]
@@ -126,6 +127,8 @@ class Trial:
         inputs: dict[object, Sequence[Any]] = {}
         timed, mismatch = [], None
         for place, (config, kernel) in enumerate(candidates):
+            for spec in kernel._specs:
+                refuse_tuning(spec)
             if (params := kernel._interface.inputs) not in inputs:
                 inputs[params] = self._inputs(kernel, _inputs.get() or called_with(config))
             try:

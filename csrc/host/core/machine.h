@@ -193,6 +193,7 @@ uint random_below(size_t limit);
 Thread* next_thread();
 void suspend();
 void yield();
+constexpr int kAfterEveryBlock = 1 << 30;
 void linger(int rank);
 void wake(Waiters& waiters);
 

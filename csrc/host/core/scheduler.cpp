@@ -7,7 +7,6 @@ namespace ts::host {
 namespace {
 
 constexpr uint kLoopStepsPerTurn = 256;
-constexpr int kAfterEveryBlock = 1 << 30;
 
 Thread* take_lane(Warp& warp) {
   const uint later_lanes = shuffling() ? warp.ready & ~0u << random_below(kWarpSize) : 0;

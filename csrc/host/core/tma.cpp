@@ -104,6 +104,21 @@ void issue_load(void* dst, const Box& box, uint64_t* barrier, Block& target, con
   cluster->late_work.push_back({target.rank, state, finish});
 }
 
+void issue_store(const void* src, const Box& box, bool adds, const char* instruction) {
+  const int offset = tile_offset(src, box.map, instruction);
+  for_each_box_chunk(box.map, offset, [](int, int shared) {
+    ++begin_async_read(shared, self->proxy_fenced_at, "a TMA store reads").store_readers;
+  });
+  self->stores.push_back({box, offset, self->store_groups, adds, {}});
+}
+
+// A run of bytes is a box of one row.
+Box box_of_run(const void* global, int bytes, bool writes, const char* instruction) {
+  if (bytes <= 0 || bytes % kChunkBytes) fault(*self, "%s is given %d bytes; it takes a multiple of 16.", instruction, bytes);
+  check_access(global, bytes, kChunkBytes, writes);
+  return {{static_cast<uchar*>(const_cast<void*>(global)), {bytes}, {1}, {bytes}, 1, 1}, {1, {0}}};
+}
+
 void finish_reading(TmaStore& store, Block& block) {
   store.data.resize(box_bytes(store.box.map));
   for_each_box_chunk(store.box.map, store.offset, [&](int at, int shared) {
@@ -135,11 +150,7 @@ void tma_store(const void* src, uint64_t map, Coordinates origin, bool adds) {
   if (!box.map.writable) fault(*self, "tma_store writes to a tensor that the kernel declares that it only reads.");
   const int lowest = *std::min_element(origin.values, origin.values + origin.rank);
   if (lowest < 0) fault(*self, "tma_store has coordinate %d; a store's cannot be negative.", lowest);
-  const int offset = tile_offset(src, box.map, "tma_store");
-  for_each_box_chunk(box.map, offset, [](int, int shared) {
-    ++begin_async_read(shared, self->proxy_fenced_at, "a TMA store reads").store_readers;
-  });
-  self->stores.push_back({box, offset, self->store_groups, adds, {}});
+  issue_store(src, box, adds, "tma_store");
 }
 
 void tma_store_wait_read(int pending) {
@@ -183,6 +194,14 @@ void write_stores_to_global() {
 namespace ts {
 
 void prefetch_map(uint64_t map) { host::find_map(map, "prefetch_map"); }
+void bulk_load(void* dst, const void* src, int bytes, uint64_t* barrier) {
+  host::issue_load(dst, host::box_of_run(src, bytes, false, "bulk_load"), barrier, *host::self->block, "bulk_load");
+}
+
+void bulk_store(const void* src, void* dst, int bytes) {
+  host::issue_store(src, host::box_of_run(dst, bytes, true, "bulk_store"), false, "bulk_store");
+}
+
 void tma_store_commit() { ++host::self->store_groups; }
 
 }  // namespace ts

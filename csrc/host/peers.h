@@ -1,0 +1,25 @@
+// Twins of device/peers.cuh. The peers are other processes, and their memory is mapped into this one.
+#pragma once
+
+#include "base.h"
+
+namespace ts {
+
+namespace host {
+TS_EXPORT uint64_t load_acquire(const void* address, int bytes);
+}
+
+TS_EXPORT int64_t table_entry(uint64_t table, int index);
+inline void fence_proxy_global() {}
+TS_EXPORT void fence_system();
+template <typename Word> Word load_acquire(const Word* address) { return Word(host::load_acquire(address, sizeof(Word))); }
+TS_EXPORT void count_release(int* counter);
+
+// The emulator's atomics are the CPU's, which hold between processes.
+template <typename T> T atomic_add(T* address, T value);
+template <typename T> T atomic_add_system(T* address, T value) { return atomic_add(address, value); }
+
+TS_EXPORT int64_t nanoseconds();
+TS_EXPORT void pause();
+
+}  // namespace ts

@@ -1,0 +1,61 @@
+// Addressing, waiting for and copying to other ranks, from the primitives of peers.cuh.
+#pragma once
+
+namespace ts {
+
+// The one mapping to a peer: how many elements lie between a symmetric address and its namesake at
+// rank `peer`. The table has that distance in bytes for each rank from -1, which is this one.
+template <int Bytes> TS_DEVICE int64_t peer_distance(uint64_t table, int peer, int ranks) {
+  if (uint(peer + 1) > uint(ranks)) fail("a peer is out of range: it must be -1 or a rank of the group", "a remote access");
+  return table_entry(table, peer + 1) / Bytes;
+}
+
+enum class Until { eq, ne, ge, le, gt, lt };
+
+template <Until Test, typename T> TS_DEVICE bool has_reached(const T* address, T expected) {
+  const T value = from_bits<T>(load_acquire(reinterpret_cast<const typename AtomicTypes<T>::Word*>(address)));
+  if constexpr (Test == Until::eq) return value == expected;
+  if constexpr (Test == Until::ne) return value != expected;
+  if constexpr (Test == Until::ge) return value >= expected;
+  if constexpr (Test == Until::le) return value <= expected;
+  return Test == Until::gt ? value > expected : value < expected;
+}
+
+// Acquires. A peer that has died must not hold this GPU for ever.
+template <Until Test, typename T, typename Value> TS_DEVICE void wait_for(const T* address, Value expected, int milliseconds) {
+  if (has_reached<Test>(address, T(expected))) return;
+  for (const int64_t limit = nanoseconds() + milliseconds * 1000000ll; !has_reached<Test>(address, T(expected)); pause()) {
+    if (nanoseconds() > limit) fail("no signal came within TILESCALE_PEER_TIMEOUT", "a wait for a peer");
+  }
+}
+
+TS_DEVICE int* word_of(uint64_t words, int64_t index) { return reinterpret_cast<int*>(words) + index; }
+
+// Each thread keeps four loads in flight, since one at a time would leave the link idle.
+template <int Bytes> TS_DEVICE void copy_vectors(uchar* dst, const uchar* src, int count, int thread, int threads) {
+  constexpr int kFlying = 4;
+  int at = thread;
+  for (; at + (kFlying - 1) * threads < count; at += kFlying * threads) {
+    __align__(16) uchar held[kFlying][Bytes];
+    for (int i = 0; i < kFlying; ++i) copy_vector<Bytes>(held[i], src + int64_t(at) * Bytes + i * threads * Bytes);
+    for (int i = 0; i < kFlying; ++i) copy_vector<Bytes>(dst + int64_t(at) * Bytes + i * threads * Bytes, held[i]);
+  }
+  for (; at < count; at += threads) copy_vector<Bytes>(dst + int64_t(at) * Bytes, src + int64_t(at) * Bytes);
+}
+
+// `threads` threads copy `count` neighbouring elements, by 16 bytes if both addresses allow it.
+template <typename T> TS_DEVICE void copy_run(T* dst, const T* src, int count, int thread, int threads) {
+  constexpr int kWidth = 16 / sizeof(T);
+  const int wide = is_aligned<16>(dst) && is_aligned<16>(src) ? count / kWidth : 0;
+  copy_vectors<16>(reinterpret_cast<uchar*>(dst), reinterpret_cast<const uchar*>(src), wide, thread, threads);
+  for (int at = wide * kWidth + thread; at < count; at += threads) copy_vector<sizeof(T)>(dst + at, src + at);
+}
+
+// The lanes may have written the source, and may go on to signal that the copy is done.
+template <typename T> TS_DEVICE void copy_run_by_warp(T* dst, const T* src, int count, int lane) {
+  sync_warp();
+  copy_run(dst, src, count, lane, 32);
+  sync_warp();
+}
+
+}  // namespace ts

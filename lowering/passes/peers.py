@@ -1,0 +1,126 @@
+"""Checks a program's use of other ranks, and keeps at home what it proves to be there."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch_tilescale.lowering import peer_arguments
+from torch_tilescale.lowering.errors import ProgramError
+from torch_tilescale.lowering.ir import peers, scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.nodes import AsyncLoad, Copy, If, Invoke, Program, Region, Stmt
+from torch_tilescale.lowering.ir.peers import Gather, GroupSize, PeerUse
+from torch_tilescale.lowering.passes.bulk_copies import against_bulk
+from torch_tilescale.lowering.passes.check import regions_and_elements
+from torch_tilescale.lowering.passes.storage import Stored
+
+_NUMBERS = (peers.RANK, peers.RANKS, peers.PATIENCE)
+
+
+def works_with_peers(program: Program) -> bool:
+    return any(
+        isinstance(stmt, (Gather, GroupSize))
+        or _remote_regions(program, stmt)
+        or any(scalar.variables(expr) & set(_NUMBERS) for expr in walk.expressions(stmt))
+        for stmt in walk.walk(program.body)
+    )
+
+
+def place_accesses(program: Program) -> Program:
+    if not works_with_peers(program):
+        return program
+    use = PeerUse(_group_sizes(program), _gather(program))
+    bounds = Bounds(program := replace(program, peers=use))
+
+    def placed(stmt: Stmt) -> tuple[Stmt, ...]:
+        if isinstance(stmt, (Gather, GroupSize)):
+            return ()
+        if isinstance(stmt, If) and stmt.id is None and bounds.proves(stmt.condition):
+            return stmt.body
+        if isinstance(stmt, (Copy, AsyncLoad)):
+            stmt = replace(stmt, src=_nearest(bounds, stmt.src), dst=_nearest(bounds, stmt.dst))
+        if isinstance(stmt, AsyncLoad) and peers.is_remote(stmt.src):
+            for obstacle in against_bulk(bounds, stmt.src, stmt.dst):
+                raise ProgramError(f"This needs TMA, but {obstacle}.", stmt.where, details=_ADVICE)
+        return (stmt,)
+
+    body = walk.transform(program.body, placed)
+    remote = {r.buffer.name for stmt in walk.walk(body) for r in _remote_regions(program, stmt)}
+    remote |= {use.gather.inbox.name} if use.gather else set()
+    for stmt in walk.walk(body):
+        if isinstance(stmt, Stored) and stmt.buffer.name in remote:
+            raise ProgramError(f"{stmt.buffer.name} is remote, so it takes no layout.", stmt.where)
+    addresses = [peers.address_argument(peer_arguments.TABLE, name) for name in sorted(remote)]
+    if use.gather:
+        addresses.append(peers.address_argument(peer_arguments.COUNTERS, use.gather.inbox.name))
+    return replace(program, body=body, params=(*program.params, *_NUMBERS, *addresses))
+
+
+_ADVICE = "Use T.copy, which picks an instruction that fits."
+
+
+def expose_to_peers(program: Program) -> Program:
+    """A peer may have written any tensor, even one that this kernel only reads. So an acquire
+    counts as writing them all, and no load runs ahead of it."""
+    touched = (program.buffers[name] for name in sorted(walk.touches(program.body)))
+    tensors = tuple(buffer for buffer in touched if buffer.space == "global")
+
+    def expose(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, Invoke) and stmt.system and stmt.order not in ("relaxed", "release"):
+            return [replace(stmt, exposed=tensors)]
+        return [stmt]
+
+    return replace(program, body=walk.transform(program.body, expose))
+
+
+def _remote_regions(program: Program, stmt: Stmt) -> list[Region]:
+    return list(filter(peers.is_remote, regions_and_elements(program, stmt)))
+
+
+def _nearest(bounds: Bounds, region: Region) -> Region:
+    if not peers.is_remote(region):
+        return region
+    region = replace(region, origin=tuple(map(bounds.simplify, region.origin)))
+    is_home = (bounds.proves(scalar.equals(region.origin[0], n)) for n in (peers.HERE, peers.RANK))
+    return peers.at_home(region) if any(is_home) else region
+
+
+def _group_sizes(program: Program) -> tuple[int, int]:
+    least, most = 1, peer_arguments.MAX_RANKS
+    for stmt in walk.walk(program.body):
+        if isinstance(stmt, GroupSize):
+            least, most = max(least, stmt.ranks), min(most, stmt.ranks)
+        for region in _remote_regions(program, stmt) if stmt in program.body else ():
+            least = max(least, (scalar.as_int(region.origin[0]) or 0) + 1)
+        if least > most:
+            raise ProgramError(
+                f"This kernel needs a group of at least {least} ranks, and of at most {most}.",
+                stmt.where,
+            )
+    return least, most
+
+
+def _gather(program: Program) -> Gather | None:
+    gather, *others = [s for s in walk.walk(program.body) if isinstance(s, Gather)] or [None]
+    if gather is None:
+        return None
+    if others or gather not in program.body:
+        problem = "A kernel gathers once, directly in the body of `with T.Kernel(...)`."
+        raise ProgramError(problem, gather.where)
+    for stmt in walk.walk(program.body):
+        for problem in _misuses(stmt, gather.shard.name, gather.inbox.name):
+            raise ProgramError(f"While the gather runs, {problem}.", gather.where, stmt.where)
+    return gather
+
+
+def _misuses(stmt: Stmt, shard: str, inbox: str) -> Iterator[str]:
+    for name in sorted(walk.own_writes(stmt) & {shard, inbox}):
+        yield f"the kernel cannot write {name}"
+    if inbox in walk.own_reads(stmt):
+        waits = (
+            isinstance(stmt, Copy)
+            and not peers.is_remote(stmt.src)
+            and (stmt.mask, stmt.src.extents[0]) == (None, 1)
+            and inbox not in walk.loaded(walk.expressions(stmt))
+        )
+        if not waits:
+            yield f"only a local T.copy from one slot can read {inbox}, since it waits for its tile"

@@ -1,0 +1,213 @@
+"""Remote accesses in one process, whose peers are all itself."""
+
+import pytest
+import torch
+from distributed import peer_programs as programs
+from language.harness import assert_equal, compile_body, integers, refused
+
+import torch_tilescale as ts
+import torch_tilescale.language as T
+from torch_tilescale import distributed
+from torch_tilescale.lowering import pipeline
+
+
+@pytest.fixture
+def heap(device):
+    allocator = ts.get_allocator(1 << 20, device, group=distributed.loopback(2))
+    yield lambda values: ts.tensor(values.shape, values.dtype, allocator=allocator).copy_(values)
+    allocator.close()
+
+
+@pytest.mark.parametrize(
+    ("program", "shape", "instruction"),
+    [
+        (lambda s: programs.fetch(s, (4, 64), prefer_instruction="tma"), (24, 64), "bulk_load"),
+        (lambda s: programs.fetch(s, (8, 64)), (45, 60), "cp_async"),
+        (lambda s: programs.send(s, (4, 64), "shared"), (24, 64), "bulk_store"),
+        (lambda s: programs.send(s, (8, 64)), (24, 64), "copy_vector<16>"),
+        (lambda s: programs.send(s, (8, 64), "fragment"), (21, 61), "if ("),
+    ],
+)
+def test_each_kind_of_copy(heap, program, shape, instruction):
+    pipeline.lower(program(shape), validating=True)
+    kernel, x, y = ts.compile(program(shape)), heap(integers(*shape)), heap(torch.zeros(shape))
+    after = heap(torch.zeros(512))
+    kernel(x, y)
+    assert_equal(y, x)
+    assert not after.any()
+    assert instruction in kernel.get_kernel_source() and kernel.get_cubin()
+
+
+def test_a_remote_copy_is_a_producer(heap):
+    a, b, c = (heap(integers(*s, dtype=torch.bfloat16)) for s in ((64, 256), (256, 64), (64, 64)))
+    kernel = ts.compile(programs.remote_product())
+    kernel(a, b, c)
+    assert_equal(c, a @ b)
+    assert [role.name for role in kernel.schedule.roles] == ["producer", "consumer"]
+    assert [list(ring.buffers) for ring in kernel.schedule.pipelines] == [["a", "b"]]
+
+
+@pytest.mark.parametrize(
+    ("program", "reason"),
+    [
+        (lambda: programs.fetch((48, 64), (8, 64), prefer_instruction="tma"), "swizzle held"),
+        (lambda: programs.fetch((24, 128), (4, 64), prefer_instruction="tma"), "skip from row"),
+        (lambda: programs.send((22, 64), (4, 64), "shared", prefer_instruction="tma"), "stop at"),
+    ],
+)
+def test_a_copy_that_needs_a_descriptor_is_refused(program, reason):
+    with refused(f"no TMA descriptor, and only a descriptor can {reason}"):
+        ts.compile(program())
+
+
+def _by_hand(tile):
+    @T.prim_func
+    def by_hand(X: T.Tensor(tile), Y: T.Tensor(tile)):
+        with T.Kernel(1):
+            held, full = T.alloc_shared(tile, "float32"), T.alloc_barrier(128)
+            T.tma_copy(X, held, barrier=full, src_pe=1)  # here
+            T.mbarrier_arrive(full)
+            T.mbarrier_wait_parity(full, 0)
+            T.tma_copy(held, Y, dst_pe=1)
+
+    return by_hand
+
+
+def test_tma_copy(heap):
+    x, y, kernel = heap(integers(1000)), heap(torch.zeros(1000)), ts.compile(_by_hand((1000,)))
+    kernel(x, y)
+    assert_equal(y, x)
+    assert all(name in kernel.get_kernel_source() for name in ("bulk_load", "bulk_store"))
+    with refused("only a descriptor can swizzle"):
+        ts.compile(_by_hand((8, 64)))
+
+
+def test_elements_and_runs(heap):
+    @T.prim_func
+    def kernel(
+        X: T.Tensor((4, 300), "int32"), Y: T.Tensor((4, 300), "int32"), Z: T.Tensor(131, "int32")
+    ):
+        with T.Kernel(1):
+            thread, value = T.get_thread_binding(), T.alloc_var("int32")
+            warp = thread // 32
+            T.get_warp(T.address_of(X[warp, warp]), T.address_of(Y[warp, 0]), 297, src_pe=1)
+            T.ld(X[0, thread], value, src_pe=1)
+            T.st(Z[thread], value, dst_pe=1)
+            T.fence_sys()
+            T.atom_add(Z[128], 2, scope="sys", sem="acq_rel")
+            if thread == 0:
+                T.ld(Z[128], value, sem="acquire", src_pe=1)
+                Z[129] = value
+                Z[130] = T.get_num_ranks()
+
+    x = heap(integers(4, 300, dtype=torch.int32))
+    y, z = heap(torch.zeros_like(x)), heap(torch.zeros(131, dtype=torch.int32))
+    (compiled := ts.compile(kernel))(x, y, z)
+    assert_equal(y[:, :297], torch.stack([x[row, row : row + 297] for row in range(4)]))
+    assert not y[:, 297:].any() and compiled.get_cubin()
+    assert z.tolist() == [*x[0, :128].tolist(), 256, 256, 2]
+
+
+def test_no_load_runs_ahead_of_a_wait():
+    @T.prim_func
+    def kernel(
+        flag: T.Tensor(4, "int32"), X: T.Tensor((4, 64, 64), "float16"), Y: T.Tensor((64, 64))
+    ):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(4, num_stages=3):
+                T.wait_eq(flag[k], 1)
+                T.copy(X[k, 0, 0], x)
+                T.gemm(x, x, acc)
+            T.copy(acc, Y)
+
+    assert not ts.compile(kernel).schedule.pipelines
+    with pytest.raises(ts.ArgumentError, match="cannot be tuned"):
+        ts.compile(kernel, autotune=True)
+    with pytest.raises(ts.ArgumentError, match="cannot be tuned"):
+        ts.autotuner.AutoTuner.from_kernel(lambda n: kernel, [{"n": 1}, {"n": 2}]).run()
+
+
+def test_a_barrier_of_one_gpu(device):
+    @T.prim_func
+    def kernel(barrier: T.Tensor(1, "uint32"), X: T.Tensor(4, "int32")):
+        with T.Kernel(1):
+            T.init_barrier_gpu(barrier, 4)
+        with T.Kernel(4) as b:
+            X[b] = b + 1
+            T.arrive_barrier_gpu(barrier)
+            if b == 3:
+                T.wait_barrier_gpu(barrier)
+                X[3] = X[0] + X[1] + X[2]
+
+    x = torch.zeros(4, dtype=torch.int32, device=device)
+    ts.compile(kernel)(torch.empty(1, dtype=torch.uint32, device=device), x)
+    assert x.tolist() == [1, 2, 3, 6]
+
+
+def test_the_hosts_signals(heap):
+    flag = heap(torch.zeros(1, dtype=torch.int64))
+    distributed.set_signal(flag, 2**40)
+    distributed.wait_eq(flag, 2**40)
+    assert flag.item() == 2**40
+
+
+@pytest.mark.parametrize("device", ["cpu"])  # On a GPU, these cost the process its context.
+def test_faults_at_run_time(heap, monkeypatch):
+    kernel, flag = ts.compile(programs.waiter()), heap(torch.zeros(1, dtype=torch.int32))
+    assert kernel.get_cubin()
+    for peer in (2, -2):
+        with pytest.raises(ts.EmulatorError, match="a peer is out of range"):
+            kernel(flag, peer)
+    monkeypatch.setenv("TILESCALE_PEER_TIMEOUT", "0.05")
+    with pytest.raises(ts.EmulatorError, match="no signal came within"):
+        kernel(flag, 1)
+    monkeypatch.setenv("TILESCALE_PEER_TIMEOUT", "soon")
+    with pytest.raises(ts.ArgumentError, match="positive number of seconds"):
+        kernel(flag, 1)
+
+
+def test_calls_that_are_refused(device):
+    pair, alone = (ts.get_allocator(8192, device, group=distributed.loopback(n)) for n in (2, 1))
+    x, y = (ts.tensor(1000, "float32", allocator=allocator) for allocator in (pair, alone))
+    kernel = ts.compile(_by_hand((1000,)))
+    for args, message in [
+        ((x, torch.empty_like(x)), "Y is not symmetric"),
+        ((x, y), "different groups"),
+        ((y, y), "reaches rank 1, and its group has 1 ranks"),
+    ]:
+        with pytest.raises(ts.ArgumentError, match=message):
+            kernel(*args)
+    with pytest.raises(ts.ArgumentError, match="needs 8,000 bytes, and the allocator has 4,096"):
+        ts.tensor(2000, "float32", allocator=pair)
+    pair.close(), alone.close()
+    kernel.initialize(allocator=pair)
+    with pytest.raises(ts.ArgumentError, match="X is not symmetric"):
+        kernel(x, x)
+    with pytest.raises(ts.ArgumentError, match="closed"):
+        pair.barrier()
+
+
+def test_mistakes_in_a_program():
+    def both(X):
+        T.copy(X, X, src_pe=0, dst_pe=1)  # here
+
+    def on_chip(X):
+        T.copy(T.alloc_shared((8, 8), "float32"), X, src_pe=1)  # here
+
+    def negative(X):
+        T.st(X[0, 0], 1, dst_pe=-2)  # here
+
+    def some_threads(X):
+        if T.get_thread_binding() < 32:
+            T.put_block(T.address_of(X[0, 0]), T.address_of(X[4, 0]), 8, 1)  # here
+
+    for body, message in [
+        (both, "src_pe or dst_pe, and this has both"),
+        (on_chip, "names a peer's tensor"),
+        (negative, "dst_pe is -2"),
+        (some_threads, "only some reach it"),
+    ]:
+        with refused(message):
+            compile_body(body)

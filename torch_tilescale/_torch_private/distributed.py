@@ -1,0 +1,25 @@
+"""Torch's symmetric memory, and the names of its process groups."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def symmetric_bytes(
+    size: int, device: torch.device, group: Any
+) -> tuple[list[torch.Tensor], object]:
+    """Each rank's new allocation as this GPU sees it, and what keeps them mapped. Collective."""
+    from torch._C._distributed_c10d import _SymmetricMemory
+
+    # The public `empty` takes from a pool, where two ranks' tensors may lie at different offsets.
+    own = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+    handle = _SymmetricMemory.rendezvous(own, group.group_name)
+    views = [handle.get_buffer(peer, (size,), torch.uint8) for peer in range(handle.world_size)]
+    views[handle.rank] = own
+    return views, handle
+
+
+def group_named(name: str) -> Any:
+    """Raises RuntimeError if there is none."""
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""A barrier and signals that the host queues on a stream."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import Executable, dtype_name, layout_of
+from torch_tilescale.runtime.family import Family
+from torch_tilescale.runtime.scalars import to_bits
+from torch_tilescale.runtime.targets import machine_of
+
+if TYPE_CHECKING:
+    from torch_tilescale.lowering.ir.nodes import Program
+
+_FLAG_TYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
+
+
+@functools.cache
+def _kernel(name: str, device: torch.device, *facts: str) -> Executable:
+    def trace() -> "Program":
+        from torch_tilescale.distributed import programs
+
+        program: Program = getattr(programs, f"{name}_program")(*facts)
+        return program
+
+    family = Family([name, *facts], {"": trace}, machine=machine_of(device))
+    return family.executable_of(family.best({}))
+
+
+def meet(barrier: torch.Tensor, counters: torch.Tensor) -> None:
+    _kernel("meet", barrier.device)(barrier, counters)
+
+
+def _on_flag(name: str, flag: torch.Tensor, value: int, stream: torch.cuda.Stream | None) -> None:
+    if not isinstance(flag, torch.Tensor) or flag.numel() != 1 or flag.dtype not in _FLAG_TYPES:
+        raise ArgumentError(f"{name}: the signal must be a tensor of one integer of 32 or 64 bits.")
+    with contextlib.nullcontext() if stream is None else stream:
+        # A peer's flag may be named for its GPU, and is reached from this one.
+        device = torch.device("cuda", torch.cuda.current_device()) if flag.is_cuda else flag.device
+        kernel, flag = _kernel(name, device, dtype_name(flag.dtype)), flag.view(1)
+        word = to_bits(f"{name}: signal", value, dtype_name(flag.dtype))
+        kernel.prepare(device, {"flag": layout_of(flag)})((flag.data_ptr(), word))
+
+
+def set_signal(
+    signal_tensor: torch.Tensor, signal: int, stream: torch.cuda.Stream | None = None
+) -> None:
+    """Stores `signal` once the stream's earlier work is done, and releases that work."""
+    _on_flag("set_signal", signal_tensor, signal, stream)
+
+
+def wait_eq(
+    signal_tensor: torch.Tensor, signal: int, stream: torch.cuda.Stream | None = None
+) -> None:
+    """Holds the stream's later work until the tensor equals `signal`, within the time limit."""
+    _on_flag("wait_eq", signal_tensor, signal, stream)

@@ -1,0 +1,107 @@
+"""Ranks, and moving data between them."""
+
+from typing import Any
+
+from torch_tilescale.language import values
+from torch_tilescale.language.buffers import Tensor, Tile
+from torch_tilescale.language.builder import current, mistake
+from torch_tilescale.language.operations import Operand
+from torch_tilescale.language.primitives import Pointer, access_ptr, invoke
+from torch_tilescale.language.remote import Peer, between_peers
+from torch_tilescale.language.values import Value, to_index
+from torch_tilescale.language.views import are_equal
+from torch_tilescale.lowering.ir import peers, scalar
+from torch_tilescale.lowering.ir.nodes import Invoke
+from torch_tilescale.lowering.machine import WARP
+
+
+def get_rank() -> Value:
+    """This process's number in the group that its symmetric tensors belong to."""
+    current().kernel()
+    return Value(peers.RANK)
+
+
+def get_num_ranks() -> Value:
+    current().kernel()
+    return Value(peers.RANKS)
+
+
+def address_of(element: Operand) -> object:
+    """Where an element lies, or a buffer's first."""
+    return access_ptr(element, "rw")
+
+
+def _copy_run(
+    by_warp: bool, src: object, dst: object, size: Any, src_pe: Peer, dst_pe: Peer
+) -> None:
+    builder = current()
+    if not (isinstance(src, Pointer) and isinstance(dst, Pointer)):
+        raise mistake("This copies between two addresses from T.address_of.")
+    source, target = between_peers(src.element, dst.element, src_pe, dst_pe)
+    a, b = source.buffer, target.buffer
+    if a.dtype != b.dtype or "local" in (a.space, b.space):
+        raise mistake(
+            f"This copies in global or shared memory without converting, and {a.name} is "
+            f"{a.space} {a.dtype} and {b.name} is {b.space} {b.dtype}."
+        )
+    if isinstance(known := values.plain(size), int) and known < 0:
+        raise mistake(f"size is {known}; it cannot be negative.")
+    if builder.inside("parallel"):
+        raise mistake("Threads do this copy together, so it cannot stand in T.Parallel.")
+    args = target, source, scalar.tirx.max(to_index(size), 0)
+    if by_warp:
+        invoke(Invoke("ts::copy_run_by_warp", (*args, builder.thread % WARP), "warp", (b,)))
+        return
+    threads = scalar.const(builder.kernel().threads)
+    invoke(Invoke("ts::copy_run", (*args, builder.thread, threads), "block", (b,)))
+
+
+def put_block(src: object, dst: object, size: int | Value, dst_pe: Peer = -1) -> None:
+    """All the block's threads copy `size` neighbouring elements. No bounds are checked."""
+    _copy_run(False, src, dst, size, None, dst_pe)
+
+
+def get_block(src: object, dst: object, size: int | Value, src_pe: Peer = -1) -> None:
+    _copy_run(False, src, dst, size, src_pe, None)
+
+
+def put_warp(
+    src: object,
+    dst: object,
+    size: int | Value,
+    dst_pe: Peer = -1,
+    unroll_factor: int = 4,
+    enable_aggressive_vectorize: bool = False,
+) -> None:
+    """The same by each warp that reaches it. The last two arguments change nothing."""
+    _copy_run(True, src, dst, size, None, dst_pe)
+
+
+def get_warp(
+    src: object,
+    dst: object,
+    size: int | Value,
+    src_pe: Peer = -1,
+    unroll_factor: int = 4,
+    enable_aggressive_vectorize: bool = False,
+) -> None:
+    _copy_run(True, src, dst, size, src_pe, None)
+
+
+def gather_from_peers(shard: Tile, inbox: Tile) -> None:
+    """While the kernel runs, `inbox[s - 1]` becomes the `shard` of the rank `s` before this one.
+
+    A copy from `inbox` waits for its own rows, so tiles can be used as they arrive.
+    """
+    for tensor, rank in ((shard, 2), (inbox, 3)):
+        is_tensor = isinstance(tensor, Tile) and tensor.buffer.space == "global"
+        if not is_tensor or len(tensor.shape) != rank:
+            raise mistake(f"This takes a tensor of {rank} dimensions, and got {tensor!r}.")
+        if not all(map(are_equal, tensor.strides, Tensor(tensor.shape).strides)):
+            raise mistake(f"{tensor.name} has strides {tensor.strides}; it must be contiguous.")
+    if inbox.dtype != shard.dtype or not all(map(are_equal, inbox.shape[1:], shard.shape)):
+        raise mistake(
+            f"{inbox.name} is {inbox.dtype}{inbox.shape}; each slot must be {shard.dtype}"
+            f"{shard.shape}, as {shard.name} is."
+        )
+    current().emit(peers.Gather(shard.buffer, inbox.buffer))

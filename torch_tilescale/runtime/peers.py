@@ -1,0 +1,114 @@
+"""The symmetric heaps of this process, and what a launch learns from them."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from torch_tilescale.lowering import peer_arguments as names
+from torch_tilescale.lowering.launch import KernelSpec, TensorParam
+from torch_tilescale.runtime.binding import Layout
+from torch_tilescale.runtime.errors import ArgumentError
+
+_TIMEOUT = "TILESCALE_PEER_TIMEOUT"
+# NCCL's limit. A late rank may be compiling, or saving a checkpoint.
+_DEFAULT_SECONDS = 600.0
+_Launch = Callable[[tuple[int, ...]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Heap:
+    """`starts` is where each rank's `size` bytes are mapped here. `table` and `counters` are
+    addresses in this rank's, and `meet` clears the counters and waits for all the ranks."""
+
+    group: str
+    rank: int
+    starts: tuple[int, ...]
+    size: int
+    table: int
+    counters: int
+    meet: Callable[[], None]
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.starts[self.rank] < self.size
+
+
+open_heaps: list[Heap] = []
+
+
+def heap_at(address: int) -> Heap | None:
+    return next((heap for heap in open_heaps if heap.holds(address)), None)
+
+
+def refuse_tuning(spec: KernelSpec) -> None:
+    if names.PATIENCE in spec.peer_arguments:
+        raise ArgumentError(
+            f"{spec.name} waits for signals, so it cannot be tuned: the ranks would run it "
+            "different numbers of times, and wait for each other in vain."
+        )
+
+
+def with_peers(
+    spec: KernelSpec,
+    layouts: Mapping[str, Layout],
+    launch: _Launch,
+    usual: Callable[[], Heap | None],
+) -> _Launch:
+    """A launch that adds the peers' arguments. `usual` serves a call with no symmetric tensor."""
+    wanted = spec.peer_arguments
+    places = {p.name: i for i, p in enumerate(spec.params) if isinstance(p, TensorParam)}
+    remote = [name.removeprefix(names.TABLE) for name in wanted if name.startswith(names.TABLE)]
+    inboxes = [n.removeprefix(names.COUNTERS) for n in wanted if n.startswith(names.COUNTERS)]
+
+    def run(words: tuple[int, ...]) -> None:
+        heaps = {name: heap for name, i in places.items() if (heap := heap_at(words[i]))}
+        values = dict(zip((names.RANK, names.RANKS), _place(spec, heaps, usual()), strict=True))
+        values[names.PATIENCE] = _patience()
+        for name in remote:
+            if (heap := heaps.get(name)) is None:
+                raise ArgumentError(
+                    f"{spec.name}: {name} is not symmetric, and the kernel reaches it on other "
+                    "ranks. It must come from an allocator that is still open, and not be empty."
+                )
+            values[names.TABLE + name], values[names.COUNTERS + name] = heap.table, heap.counters
+        for name in inboxes:
+            if (slots := layouts[name].shape[0]) < values[names.RANKS] - 1:
+                raise ArgumentError(
+                    f"{spec.name}: {name} has {slots} slots; it needs one for each of the "
+                    f"{values[names.RANKS] - 1} other ranks."
+                )
+            heaps[name].meet()
+        launch((*words, *(values[name] for name in wanted)))
+
+    return run
+
+
+def _place(spec: KernelSpec, heaps: Mapping[str, Heap], usual: Heap | None) -> tuple[int, int]:
+    """This rank's number, and the size of its group."""
+    if len({heap.group for heap in heaps.values()}) > 1:
+        raise ArgumentError(f"{spec.name}: {[*heaps]} are symmetric over different groups.")
+    if heap := next(iter(heaps.values()), usual):
+        rank, count = heap.rank, len(heap.starts)
+    elif dist.is_available() and dist.is_initialized():
+        rank, count = dist.get_rank(), dist.get_world_size()
+    else:
+        rank, count = 0, 1
+    least, most = spec.ranks
+    if not least <= count <= most:
+        needed = f"has a mesh of {most}" if least == most else f"reaches rank {least - 1}"
+        needed = needed if count < least or least == most else f"works with at most {most}"
+        raise ArgumentError(f"{spec.name} {needed}, and its group has {count} ranks.")
+    return rank, count
+
+
+def _patience() -> int:
+    text = os.environ.get(_TIMEOUT)
+    try:
+        seconds = float(text) if text else _DEFAULT_SECONDS
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ArgumentError(f"{_TIMEOUT} is {text!r}; it must be a positive number of seconds.")
+    return int(min(seconds * 1000, 2**31 - 1))
