@@ -23,6 +23,7 @@ GROUPS = {
     "types": "Grouped, fp8 and TF32 products against torch's",
     "choice": "GEMM: the first choice against the best measured candidate",
     "programs": "Users' tile programs: the chosen schedule against the others",
+    "plain": "A user's plain GEMM and attention against cuBLAS and cuDNN, and building them",
     "portable": "A plain GEMM by mma.sync and cp.async, against Triton with the same",
     "unaligned": "A GEMM of odd width against Inductor",
     "host": "Host time of a direct call",
