@@ -12,13 +12,16 @@ register reinterpret_cast requires return short signed sizeof static static_asse
 struct switch template this thread_local throw true try typedef typeid typename union unsigned
 using virtual void volatile while xor xor_eq
 half nv_bfloat16 uchar uint ushort int64_t uint64_t CUtensorMap ts min max abs NULL NAN INFINITY
-expf exp2f logf log2f sqrtf rsqrtf tanhf erff fabsf exp10f expm1f log10f log1pf sinf cosf tanf
-asinf acosf atanf atan2f sinhf coshf floorf ceilf truncf nearbyintf powf fmodf copysignf
 linux unix assert errno
 char8_t char16_t char32_t wchar_t co_await co_return co_yield typeof offsetof
 __nv_fp8_e4m3 __nv_fp8_e5m2 inf nan None True False threadIdx blockIdx blockDim gridDim warpSize
 """
-_RESERVED = frozenset(_RESERVED_WORDS.split())
+_MATHS_WORDS = """
+expf exp2f exp10f expm1f logf log2f log10f log1pf sqrtf rsqrtf erff fabsf sinf cosf tanf asinf acosf
+atanf atan2f sinhf coshf tanhf floorf ceilf truncf nearbyintf powf fmodf copysignf
+"""
+MATHS_FUNCTIONS = frozenset(_MATHS_WORDS.split())
+_RESERVED = frozenset(_RESERVED_WORDS.split()) | MATHS_FUNCTIONS
 
 
 class GivenId(str):

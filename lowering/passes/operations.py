@@ -11,6 +11,7 @@ from typing import TypeVar
 from torch_tilescale.lowering.errors import Location, ScheduleError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.build import assign, registers
 from torch_tilescale.lowering.ir.names import GivenId, Names
 from torch_tilescale.lowering.ir.nodes import (
     Body,
@@ -44,6 +45,10 @@ _S = TypeVar("_S", bound=Stmt)
 
 
 def split_operations(program: Program) -> Program:
+    if not program.body:  # A schedule needs something to place.
+        idle = registers("idle.local")
+        body: Body = (replace(assign(idle, 0), where=program.where),)
+        program = replace(program, body=body, buffers={**program.buffers, idle.name: idle})
     splitter = _Splitter(program)
     body = splitter.split(walk.transform(program.body, splitter.through_shared))
     result = replace(program, body=body, buffers=splitter.buffers)

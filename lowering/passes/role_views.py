@@ -13,6 +13,7 @@ from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
     Await,
     Body,
+    Gemm,
     If,
     Meeting,
     Parallel,
@@ -158,8 +159,8 @@ class RoleViews:
         for name in self._reads[piece]:
             writers = {w: roles for w, roles in self._runners.items() if name in self._writes[w]}
             missed = ((piece if piece.joint else w).roles - roles for w, roles in writers.items())
-            if writers:
-                found = found.intersection(itertools.chain(*writers.values())).difference(*missed)
+            setters = [roles for w, roles in writers.items() if _sets(w, name)]
+            found = found.intersection(itertools.chain(*setters or [found])).difference(*missed)
         return found
 
     def _follow_operands(self, joint: list[_Piece]) -> None:
@@ -182,6 +183,19 @@ class RoleViews:
                 break
             unused = [piece for piece in unused if piece not in used]
         self._runners.update({piece: self._runners[piece] - {role} for piece in unused})
+
+
+def _sets(piece: _Piece, name: str) -> bool:
+    """Whether it may write the fragment without needing what that held."""
+    return any(
+        name in walk.own_writes(stmt)
+        and (
+            scalar.as_int(stmt.clear) != 0
+            if isinstance(stmt, Gemm)
+            else name not in walk.own_reads(stmt)
+        )
+        for stmt in walk.walk(piece.body)
+    )
 
 
 def _merged(body: Iterable[Stmt]) -> Iterator[Stmt]:

@@ -134,7 +134,8 @@ def test_mistakes():
         with T.ws(0):
             T.copy(X, held)
         with T.ws(1):
-            T.copy(held, X)  # here
+            for i, j in T.Parallel(8, 8):  # here
+                held[i, j] += 1
 
     def some_roles_meet(X):
         with T.ws(0):

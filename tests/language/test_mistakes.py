@@ -359,8 +359,8 @@ def test_mistakes_in_a_heading():
         with T.Kernel(1):
             T.cumsum(X)  # here
 
-    def odd_block(X: T.Tensor(8)):
-        with T.Kernel(1, threads=48):  # here
+    def large_block(X: T.Tensor(8)):
+        with T.Kernel(1, threads=2048):  # here
             pass
 
     def grid_from_memory(X: T.Tensor(8, T.int32)):
@@ -374,7 +374,7 @@ def test_mistakes_in_a_heading():
         (derived, r"`n \* 2` cannot be worked out"),
         (outside, "outside `with T.Kernel"),
         (empty, "X is empty"),
-        (odd_block, "threads is 48; it must be a multiple of 32"),
+        (large_block, "threads is 2048; it must be"),
         (grid_from_memory, r"`X\[0\]` must follow from the tensors' sizes"),
     ]:
         with refused(message):

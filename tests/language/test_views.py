@@ -77,6 +77,21 @@ def test_a_view_of_another_type_has_the_same_bits(device, dtype):
     assert_equal(x, z)
 
 
+def test_a_wider_view_is_read_before_it_is_written(device):
+    @T.prim_func
+    def add(X: T.Tensor(64, T.uint8)):
+        with T.Kernel(1):
+            tile = T.alloc_shared(64, T.uint8)
+            T.copy(X, tile)
+            for i in T.Parallel(16):
+                T.view(tile, dtype=T.int32)[i] += 1
+            T.copy(tile, X)
+
+    x = torch.full((16,), 0xFFFF, dtype=torch.int32)
+    run(add, device, x.view(torch.uint8))
+    assert_equal(x, [0x10000] * 16)
+
+
 def test_safe_values(device):
     @T.prim_func
     def kernel(X: T.Tensor((5, 12)), Y: T.Tensor((8, 16)), Most: T.Tensor(9)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from torch_tilescale.lowering.dtypes import BYTES, C_TYPES
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.build import assign, registers
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import (
     Body,
@@ -38,9 +39,6 @@ class Padded:
     def load(self, indices: _Indices) -> Expr:
         tests = (tirx.And(i >= 0, i < n) for i, n in zip(indices, self.base.shape, strict=True))
         return tirx.if_then_else(scalar.all_of(tests), self.base.load(*indices), self.value)
-
-    def stores(self, store: Store) -> Body:
-        return (store,)
 
     def in_base(self, region: Region, only_written: bool) -> Region | None:
         return region if only_written else None
@@ -104,8 +102,6 @@ class View:
         bits = scalar.cast(scalar.reinterpret(store.value, f"uint{ours}"), wide)
         shifted = (tirx.RShift(bits, scalar.const(n * theirs, wide)) for n in range(len(words)))
         parts = (scalar.reinterpret(scalar.cast(b, f"uint{theirs}"), base.dtype) for b in shifted)
-        if len(words) > 1 and base.name in walk.loaded(walk.expressions(store)):
-            raise _unfit(store, f"a store to a wider view of {base.name} that also reads it")
         return tuple(
             Store(base, *pair, where=store.where) for pair in zip(words, parts, strict=True)
         )
@@ -167,7 +163,10 @@ class Resolver:
     def resolve(self, stmt: Stmt) -> Body:
         if isinstance(stmt, Store):
             alias = self.aliases.get(stmt.buffer.name)
-            return alias.stores(stmt) if alias else (stmt,)
+            if not isinstance(alias, View):
+                return (stmt,)
+            held, stmt = self._read_first(stmt, alias)
+            return (*held, *alias.stores(stmt))
         if isinstance(stmt, Invoke):
             return (self._with_addresses(stmt),)
         before: list[Stmt] = []
@@ -190,6 +189,22 @@ class Resolver:
                 after += self._moved(found, region, stmt) if written else ()
             stmt = replace(stmt, **{field: found})  # type: ignore[arg-type]
         return (*before, stmt, *after)
+
+    def _read_first(self, store: Store, view: View) -> tuple[Body, Store]:
+        """A wide element is stored in parts, and the first must not change what the rest read."""
+        steps: list[Stmt] = []
+
+        def held(expr: Expr) -> Expr:
+            if view.base.name not in walk.loaded([expr]):
+                return expr
+            register = registers(self.names.fresh("held"), dtype=scalar.dtype_of(expr))
+            self.buffers[register.name] = register
+            steps.append(replace(assign(register, expr), where=store.where))
+            return register.load(0)
+
+        if BYTES[view.dtype] > view.base.element_bytes:
+            store = walk.map_operands(store, held)
+        return tuple(steps), store
 
     @staticmethod
     def _keeps_contents(stmt: Stmt) -> bool:

@@ -18,7 +18,7 @@ _FORBIDDEN_ORDERS = {"load": ("release", "acq_rel"), "store": ("acquire", "acq_r
 
 
 def _order(name: str, memory_order: Any) -> Order:
-    order: Any = {None: "relaxed", "consume": "acquire"}.get(memory_order, memory_order)
+    order: Any = "acquire" if memory_order == "consume" else memory_order or "relaxed"
     allowed = [o for o in get_args(Order) if o not in _FORBIDDEN_ORDERS.get(name, ())]
     if order not in allowed:
         raise mistake(f"memory_order is {memory_order!r}; T.atomic_{name} takes one of {allowed}.")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch_tilescale.language import maths
 from torch_tilescale.language.builder import Launch, current, here, mistake, settle
 from torch_tilescale.language.values import Value, to_index
 from torch_tilescale.lowering.ir import nodes, scalar
@@ -12,6 +13,8 @@ from torch_tilescale.lowering.machine import LARGEST_CLUSTER, WARP
 from torch_tilescale.lowering.schedule.model import MAX_WARPS, WSID
 
 Index = int | Value
+
+_THREAD_AXES = {"threadIdx.x": 0, "threadIdx.y": 1, "threadIdx.z": 2}
 
 
 def index_names(given: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
@@ -21,7 +24,7 @@ def index_names(given: Sequence[str], defaults: Sequence[str]) -> Sequence[str]:
     return given if len(given) == len(defaults) else defaults
 
 
-def one_or_all(variables: Sequence[scalar.Var]) -> Any:
+def _one_or_all(variables: Sequence[scalar.Var]) -> Any:
     return Value(variables[0]) if len(variables) == 1 else tuple(map(Value, variables))
 
 
@@ -40,8 +43,10 @@ class Kernel:
             raise mistake(f"A grid has 1 to 3 dimensions, and this one has {len(grid)}.")
         shape = tuple(threads) if isinstance(threads, Sequence) else (threads,)
         sized = 1 <= len(shape) <= 3 and all(type(n) is int and n > 0 for n in shape)
-        if not sized or math.prod(shape) % WARP or math.prod(shape) > MAX_WARPS * WARP:
-            raise mistake(f"threads is {threads!r}; it must be a multiple of 32, up to 1024.")
+        if not sized or math.prod(shape) > MAX_WARPS * WARP:
+            raise mistake(
+                f"threads is {threads!r}; it must be 1 to 3 constants, for 1 to 1024 in all."
+            )
         if any(isinstance(extent, int) and extent < 0 for extent in grid):
             raise mistake(f"The grid is {grid}; no extent may be negative.")
         self._grid, self._threads = tuple(map(to_index, grid)), shape
@@ -59,7 +64,7 @@ class Kernel:
         axes = tuple(map(builder.variable, hints))
         builder.launch = Launch(self._grid, axes, self._threads, here(), self._cluster_dims)
         self._frame = self._exit.enter_context(builder.block("kernel"))
-        return one_or_all(axes)
+        return _one_or_all(axes)
 
     def __exit__(self, *error: object) -> None:
         current().kernel().body = tuple(self._frame.body)
@@ -110,8 +115,23 @@ def get_thread_binding(dim: int = 0) -> Value:
     shape = (*builder.kernel().thread_shape, 1, 1)
     if shape[_axis(dim)] == 1:
         return Value(scalar.const(0))
-    index = Value(builder.thread) // math.prod(shape[:dim])
+    count, thread = math.prod(shape), Value(builder.thread)
+    index: Value = (maths.min(thread, count - 1) if count % WARP else thread) // math.prod(
+        shape[:dim]
+    )
     return index if math.prod(shape[dim + 1 :]) == 1 else index % shape[dim]
+
+
+def thread_binding(start: int, stop: int | None = None, thread: str = "threadIdx.x") -> Value:
+    """TVM's way to ask for `get_thread_binding`."""
+    shape, dim = (*current().kernel().thread_shape, 1, 1), _THREAD_AXES.get(thread)
+    if dim is None or ((0, start) if stop is None else (start, stop)) != (0, shape[dim]):
+        raise mistake(
+            f"This kernel's threads are {shape[:3]}, which {thread!r} from {start} to {stop} is "
+            "not an axis of.",
+            "Use T.get_thread_binding(dim).",
+        )
+    return get_thread_binding(dim)
 
 
 def get_block_binding(dim: int = 0) -> Value:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_tilescale.language import values
 from torch_tilescale.language.builder import current, here, mistake
+from torch_tilescale.language.limits import MAX_TILE_ELEMENTS
 from torch_tilescale.language.values import DType, Scalar, Value, to_expr, to_index
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.names import Names
@@ -17,7 +18,6 @@ from torch_tilescale.lowering.schedule.outline import Space
 
 Shape = Sequence[int | Value] | int | Value
 
-MAX_TILE_ELEMENTS = 1 << 18
 _SCOPES: dict[str, Space] = {
     "shared": "shared",
     "shared.dyn": "shared",
@@ -105,14 +105,25 @@ class Element(Value):
         current().emit(Store(self.buffer, self.indices, to_expr(value, self.dtype)))
 
 
+class _NotANumber:
+    def _refuse(self, *_: object) -> Any:
+        raise mistake(
+            "Arithmetic takes numbers, and this is a whole tile.",
+            "Work on its elements, in `for i, j in T.Parallel(...)`.",
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
+    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
 @dataclass(frozen=True, eq=False)
-class Slice(Region):
+class Slice(Region, _NotANumber):
     """`X[i, a:b]`. As in torch, its own dimensions are those that were `sliced`."""
 
     sliced: tuple[int, ...]
 
 
-class Tile:
+class Tile(_NotANumber):
     """A buffer. It takes the name of the first variable that it is assigned to."""
 
     def __init__(

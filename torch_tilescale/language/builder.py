@@ -12,6 +12,8 @@ from types import FrameType
 from typing import Any
 
 from torch_tilescale.language.aliases import Alias, Resolver
+from torch_tilescale.language.lanes import without_spare_lanes
+from torch_tilescale.language.limits import MAX_NESTING, MAX_STATEMENTS, MAX_TILE_OPERATIONS
 from torch_tilescale.language.reads import Reads
 from torch_tilescale.lowering.errors import Location, ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
@@ -20,7 +22,10 @@ from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Group, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
+from torch_tilescale.lowering.machine import WARP
+from torch_tilescale.lowering.passes.check import TILE_OPERATIONS
 from torch_tilescale.lowering.schedule.model import WSID, WSSchedule
+from torch_tilescale.lowering.sizes import ceildiv
 
 Annotations = Mapping[str, object] | None
 
@@ -56,9 +61,10 @@ def settle(annotations: Annotations, **keywords: object) -> dict[str, object]:
 @dataclass(eq=False)
 class Frame:
     """A run-time block. Values bound in it end with it. It is `left` once every path through it
-    has met a `break` or a `continue`."""
+    has met a `break` or a `continue`. Unrolling makes `copies` of it."""
 
     kind: str
+    copies: int
     body: list[Stmt] = field(default_factory=list)
     closed: bool = False
     left: bool = False
@@ -79,7 +85,8 @@ class Launch:
 
     @property
     def threads(self) -> int:
-        return math.prod(self.thread_shape)
+        """In whole warps."""
+        return ceildiv(math.prod(self.thread_shape), WARP) * WARP
 
 
 class Builder:
@@ -94,6 +101,7 @@ class Builder:
         self.thread = scalar.var(self.names.fresh("thread_id"))
         self.earlier: list[Builder] = []
         self.made: list[Any] = []
+        self.open_macros = 0
         self.sources: list[str] = []
         self.constant: Callable[[str], Any] | None = None
         self.declare: Callable[[str, Any], Any] | None = None
@@ -106,6 +114,7 @@ class Builder:
         self.blocks_per_sm: int | None = None
         self.barriers: dict[str, tuple[int, ...]] = {}
         self.cluster_barriers: set[str] = set()
+        self._statements = self._tile_operations = 0
         self.aliases: dict[str, Alias] = {}
         self.schedule: WSSchedule | None = None
         self.schedule_where: Location | None = None
@@ -139,7 +148,7 @@ class Builder:
             threads=launch.threads,
             thread=self.thread,
             buffers={p.name: p for p in params if isinstance(p, Buffer)} | self.buffers,
-            body=launch.body,
+            body=without_spare_lanes(launch.body, self.thread, math.prod(launch.thread_shape)),
             where=launch.where,
             cluster_dims=launch.cluster_dims,
             blocks_per_sm=self.blocks_per_sm,
@@ -182,6 +191,7 @@ class Builder:
         """A `snapshot` stores to a buffer of its own, so it changes nothing that was read."""
         if not self.frames:
             raise mistake("This statement is outside `with T.Kernel(...)`.")
+        self._count(stmt)
         op_id = (settings or {}).get(WSID)
         stmt = replace(stmt, where=stmt.where or here(), id=str(op_id) if op_id else stmt.id)
         steps: Body = (stmt,)
@@ -196,9 +206,25 @@ class Builder:
                 self.reads.write(name, stmt.where)
         self.frames[-1].body += steps
 
+    def _count(self, stmt: Stmt) -> None:
+        self._statements += 1
+        self._tile_operations += isinstance(stmt, TILE_OPERATIONS)
+        if self._statements > MAX_STATEMENTS or self._tile_operations > MAX_TILE_OPERATIONS:
+            raise mistake(
+                f"With its macros and functions expanded, this kernel has over {MAX_STATEMENTS:,} "
+                f"statements, or over {MAX_TILE_OPERATIONS} operations on tiles.",
+                "Repeat them with `range` in the kernel or a macro, where a loop is traced once.",
+            )
+
     @contextlib.contextmanager
-    def block(self, kind: str) -> Iterator[Frame]:
-        frame = Frame(kind)
+    def block(self, kind: str, copies: int = 1) -> Iterator[Frame]:
+        if len(self.frames) >= MAX_NESTING:
+            raise mistake(
+                f"Run-time loops and branches nest over {MAX_NESTING} deep here, counting each "
+                "`elif` as one.",
+                "Look the answer up in a buffer, or use separate `if` statements.",
+            )
+        frame = Frame(kind, copies)
         self.frames.append(frame)
         if frame.repeats:
             self.reads.enter_loop()

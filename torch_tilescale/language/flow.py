@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch_tilescale.language import blocks, jumps, loops, maths
+from torch_tilescale.language import blocks, jumps, loops, maths, operations
 from torch_tilescale.language.buffers import Slice, Tile, Variable
 from torch_tilescale.language.builder import Frame, current, here, mistake
 from torch_tilescale.language.values import Value, common_dtype, to_expr
@@ -139,17 +139,28 @@ class Flow:
         return context
 
     def branch(self, condition: object) -> Iterator[bool]:
-        """Yield the side to trace: one for a Python condition, and both for a kernel's."""
+        """Yield whether to trace each side: one for a Python condition, and both for a kernel's."""
         if not isinstance(condition, Value):
-            yield bool(condition)
+            yield (taken := bool(condition))
+            yield not taken
             return
         where, test, sides = here(), to_expr(condition, "bool"), []
         self._builder.reads.use([test], where)
-        for side in (True, False):
+        for _ in range(2):
             with self._builder.block("branch") as frame:
-                yield side
+                yield True
             sides.append(tuple(frame.body))
         self._builder.emit(If(test, *sides, where=where))
+
+    advance = staticmethod(next)
+
+    @staticmethod
+    def holds(condition: object, message: Callable[[], object]) -> object:
+        """`assert` on a kernel's value is checked when the kernel runs."""
+        if not isinstance(condition, Value):
+            return condition
+        operations.device_assert(condition, str(message()))
+        return True
 
     def repeat(self, test: Callable[[], object]) -> Iterator[None]:
         where, reads = here(), self._builder.reads
@@ -180,8 +191,8 @@ class Flow:
         self._builder.emit(jumps.Break() if breaks else jumps.Continue())
         frames[-1].left = True
 
-    def has_left(self) -> bool:
-        return self._builder.frames[-1].left
+    def goes_on(self) -> bool:
+        return not self._builder.frames[-1].left
 
     def leave(self, value: Any) -> Any:
         if any(f.kind not in ("kernel", "group") for f in self._builder.frames[self._depth :]):

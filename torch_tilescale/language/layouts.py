@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS, Shape, Tile
+from torch_tilescale.language.buffers import Shape, Tile
 from torch_tilescale.language.builder import current, here, mistake
+from torch_tilescale.language.limits import MAX_TILE_ELEMENTS
 from torch_tilescale.language.values import Value, to_index
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, For, Let, Parallel, Stmt

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch_tilescale.language import jumps, maths
-from torch_tilescale.language.blocks import Index, index_names, one_or_all
-from torch_tilescale.language.buffers import MAX_TILE_ELEMENTS
+from torch_tilescale.language.blocks import Index, index_names
 from torch_tilescale.language.builder import Annotations, current, here, mistake, settle
 from torch_tilescale.language.layouts import spread
+from torch_tilescale.language.limits import MAX_TILE_ELEMENTS, MAX_UNROLLED_ITERATIONS
 from torch_tilescale.language.values import Value, plain, to_index
 from torch_tilescale.lowering.ir import nodes, scalar
 from torch_tilescale.lowering.ir.scalar import Expr
 from torch_tilescale.lowering.schedule.model import MAX_DEPTH
+
+# Iterations of a T.Parallel that are shared out at a time, when their number is not a constant.
+_CHUNK = 1024
 
 
 class Loop:
@@ -61,7 +64,16 @@ class _Range(Loop):
             raise mistake(f"num_stages is {stages!r}; it must be from 0 to {MAX_DEPTH}.")
         index, limits = builder.variable(name), (to_index(start), to_index(stop))
         builder.reads.use(limits, where)
-        with builder.block("loop") as frame:
+        trips = scalar.as_int((limits[1] - limits[0] + step - 1) // step)
+        copies = max(trips or 1, 1) if self.kind == "unroll" else 1
+        total = copies * math.prod(frame.copies for frame in builder.frames)
+        if total > MAX_UNROLLED_ITERATIONS:
+            raise mistake(
+                f"With the loops around it, this unrolls into {total:,} iterations; the most is "
+                f"{MAX_UNROLLED_ITERATIONS:,}.",
+                "Use T.serial for the outer loop.",
+            )
+        with builder.block("loop", copies) as frame:
             yield Value(index)
         body, stride = tuple(frame.body), scalar.const(step)
         loop = nodes.For(index, *limits, body, stride, self.kind, stages, where=where)
@@ -133,9 +145,10 @@ class Parallel(Loop):
         annotations: Annotations = None,
     ) -> None:
         extents = tuple(map(plain, extents))
-        if not extents or not all(type(extent) is int and extent > 0 for extent in extents):
-            raise mistake(f"T.Parallel has extents {extents}; they must be positive constants.")
-        if math.prod(extents) > MAX_TILE_ELEMENTS:
+        constants = [extent for extent in extents if not isinstance(extent, Value)]
+        if not extents or not all(type(extent) is int and extent > 0 for extent in constants):
+            raise mistake(f"T.Parallel has extents {extents}; they must be positive integers.")
+        if math.prod(constants) > MAX_TILE_ELEMENTS:
             raise mistake(f"T.Parallel{extents} has over {MAX_TILE_ELEMENTS:,} iterations.")
         self._extents = extents
         self._settings = settle(
@@ -143,11 +156,40 @@ class Parallel(Loop):
         )
 
     def trace(self, hints: Sequence[str]) -> Iterator[Any]:
+        names = index_names(hints, ["i"] * len(self._extents))
+        for indices in self._in_chunks(names, self._extents, {}):
+            yield indices[0] if len(indices) == 1 else indices
+
+    def _in_chunks(
+        self, names: Sequence[str], extents: Sequence[Any], cut: dict[int, tuple[Value, Value]]
+    ) -> Iterator[tuple[Value, ...]]:
+        """A run-time extent takes a serial loop over chunks. `cut` holds each such axis's first
+        index in the chunk, and its end."""
+        dims = [dim for dim, extent in enumerate(extents) if isinstance(extent, Value)]
+        if not dims:
+            yield from self._spread(names, tuple(extents), cut)
+            return
+        dim, end = dims[-1], Value(to_index(extents[dims[-1]])).held("extent")
+        width = max(_CHUNK // math.prod(n for n in extents if isinstance(n, int)), 1)
+        rest = [*extents[:dim], width, *extents[dim + 1 :]]
+        for first in serial(0, end, width).trace([f"{names[dim]}_first"]):
+            yield from self._in_chunks(names, rest, {**cut, dim: (first, end)})
+
+    def _spread(
+        self, names: Sequence[str], extents: tuple[int, ...], cut: dict[int, tuple[Value, Value]]
+    ) -> Iterator[tuple[Value, ...]]:
         builder, where = current(), here()
-        axes = tuple(map(builder.variable, index_names(hints, ["i"] * len(self._extents))))
+        axes = tuple(map(builder.variable, names))
+        indices = tuple(cut[n][0] + Value(a) if n in cut else Value(a) for n, a in enumerate(axes))
         with builder.block("parallel") as frame:
-            yield one_or_all(axes)
-        loop = nodes.Parallel(axes, self._extents, tuple(frame.body), where=where)
+            yield indices
+        inside = [(indices[dim] < end).expr for dim, (_, end) in cut.items()]
+        body = (
+            (nodes.If(scalar.all_of(inside), tuple(frame.body), where=where),)
+            if cut
+            else frame.body
+        )
+        loop = nodes.Parallel(axes, extents, tuple(body), where=where)
         loop = spread(loop, self._settings["coalesced_width"], self._settings["loop_layout"])
         jumps.emit_loop(loop, self._settings)
 

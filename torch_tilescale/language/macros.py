@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tilescale.language.buffers import Element, Variable
-from torch_tilescale.language.builder import mistake
+from torch_tilescale.language.builder import current, mistake
 from torch_tilescale.language.flow import Flow
+from torch_tilescale.language.limits import MAX_NESTING
 from torch_tilescale.language.rewrite import require_definition, rewritten
 from torch_tilescale.language.values import Value
 
@@ -54,6 +55,16 @@ def macro(function: Callable[..., Any]) -> Callable[..., Any]:
         except TypeError as error:
             raise mistake(f"This call does not fit {function.__name__}: {error}.") from None
         call.arguments = {name: passed(name, value) for name, value in call.arguments.items()}
-        return rewritten(function)(*call.args, **call.kwargs)
+        builder = current()
+        if builder.open_macros >= MAX_NESTING:
+            raise mistake(
+                f"Macros call each other over {MAX_NESTING} deep here.",
+                "Each call is inlined, so only a Python condition can end a recursion.",
+            )
+        builder.open_macros += 1
+        try:
+            return rewritten(function)(*call.args, **call.kwargs)
+        finally:
+            builder.open_macros -= 1
 
     return inline

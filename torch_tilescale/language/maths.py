@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable
@@ -74,7 +75,7 @@ def isfinite(x: Scalar) -> Any:
 
 
 def _is_static(*operands: Scalar) -> bool:
-    return not any(isinstance(operand, Value) for operand in operands)
+    return all(isinstance(operand, numbers.Real) for operand in operands)
 
 
 def max(a: Scalar, b: Scalar) -> Any:
@@ -124,6 +125,8 @@ def reinterpret(value: Any, dtype: Any) -> Value:
 
 
 def infinity(dtype: object) -> Value:
+    if not is_float(values.dtype(dtype)):
+        raise mistake(f"{dtype} has no infinity.", "Use T.max_value.")
     return cast(math.inf, dtype)
 
 

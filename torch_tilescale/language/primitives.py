@@ -13,6 +13,7 @@ from torch_tilescale.language.operations import Operand, region_of
 from torch_tilescale.language.values import Scalar, Value, to_expr, to_index
 from torch_tilescale.lowering.dtypes import is_float, working_dtype
 from torch_tilescale.lowering.ir import scalar
+from torch_tilescale.lowering.ir.names import MATHS_FUNCTIONS
 from torch_tilescale.lowering.ir.nodes import Invoke, Region, Sync
 from torch_tilescale.lowering.machine import WARP
 
@@ -188,7 +189,7 @@ def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations =
     function = re.fullmatch(r"(?:\w+::)*(\w+)(<[\w\s,:]*>)?", name) if type(name) is str else None
     if function is None:
         raise mistake(f"T.call_extern takes a type and then a function's name, and got {name!r}.")
-    built_in = function[1].startswith("__") or hasattr(maths, function[1].removesuffix("f"))
+    built_in = function[1].startswith("__") or function[1] in MATHS_FUNCTIONS
     if not (built_in or any(function[1] in source for source in current().sources)):
         raise mistake(f"Nothing defines {name}.", "Pass its text to T.import_source before this.")
     pointers = [arg for arg in args if isinstance(arg, Pointer)]

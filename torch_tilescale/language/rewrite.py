@@ -1,6 +1,7 @@
 """Rewrites a function's syntax tree so that running it builds IR. Line numbers are kept."""
 
 import ast
+import copy
 import functools
 import inspect
 import itertools
@@ -78,8 +79,14 @@ class _Rewriter(ast.NodeTransformer):
         return result
 
     def _block(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
-        results = map(self.visit, body)
-        return [stmt for new in results for stmt in (new if isinstance(new, list) else [new])]
+        result: list[ast.stmt] = []
+        for index, stmt in enumerate(body):
+            may_leave, new = _jumps(stmt), self.visit(stmt)
+            result += new if isinstance(new, list) else [new]
+            if may_leave and (rest := body[index + 1 :]):
+                reached = ast.If(_call("goes_on"), self._block(rest), [])
+                return [*result, ast.copy_location(reached, rest[0])]
+        return result
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> list[ast.stmt]:
         """It is plain Python, or a macro that is rewritten on its own."""
@@ -107,9 +114,8 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_Subscript = visit_Attribute = _visit_part
 
-    def _visit_jump(self, node: ast.Break | ast.Continue) -> list[ast.stmt]:
-        """Python's own `continue` ends the trace of the branch or loop body around it."""
-        return [ast.Expr(_call("jump", ast.Constant(isinstance(node, ast.Break)))), ast.Continue()]
+    def _visit_jump(self, node: ast.Break | ast.Continue) -> ast.AST:
+        return ast.Expr(_call("jump", ast.Constant(isinstance(node, ast.Break))))
 
     visit_Break = visit_Continue = _visit_jump
 
@@ -156,12 +162,20 @@ class _Rewriter(ast.NodeTransformer):
         return ast.For(ast.Name(_SIDE, ast.Store()), trips, self._block(node.body), [])
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        after: list[ast.stmt] = [ast.If(_call("has_left"), [ast.Continue()], [])] * _jumps(node)
-        sides = _call("branch", self.visit(node.test))
-        choice = ast.If(
-            ast.Name(_SIDE, ast.Load()), self._block(node.body), self._block(node.orelse)
-        )
-        return [ast.For(ast.Name(_SIDE, ast.Store()), sides, [choice], []), *after]
+        """A loop over the sides would be shorter, but Python nests only 20 loops."""
+        name = f"{_SIDE}_{node.lineno}_{node.col_offset}"
+
+        def advance() -> ast.expr:
+            return _call("advance", ast.Name(name, ast.Load()), ast.Constant(None))
+
+        start = ast.Assign([ast.Name(name, ast.Store())], _call("branch", self.visit(node.test)))
+        arms = (self._block(arm) or [ast.Pass()] for arm in (node.body, node.orelse))
+        return [start, *(ast.If(advance(), arm, []) for arm in arms), ast.Expr(advance())]
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        message = self.visit(node.msg) if node.msg else None
+        text = copy.deepcopy(message) or ast.Constant(ast.unparse(node.test))
+        return ast.Assert(_call("holds", self.visit(node.test), _later(text)), message)
 
     def visit_With(self, node: ast.With) -> ast.AST:
         self.generic_visit(node)

@@ -3,7 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
-from torch_tilescale.language import buffers, hints, loops, maths, primitives, values
+from torch_tilescale.language import (
+    blocks,
+    buffers,
+    hints,
+    loops,
+    maths,
+    primitives,
+    procedure,
+    values,
+)
 from torch_tilescale.language.builder import here
 from torch_tilescale.lowering.errors import ProgramError
 
@@ -25,6 +34,8 @@ _SPELLINGS = {
     "Vectorized": loops.vectorized,
     "parallel": loops.Parallel,
     "tvm_warp_shuffle": primitives.tvm_warp_shuffle,
+    "thread_binding": blocks.thread_binding,
+    "alloc_buffer": procedure.alloc_global,
     "cdiv": maths.ceildiv,
     "nearbyint": maths.round,
     "Select": maths.if_then_else,

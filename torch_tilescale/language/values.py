@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from torch_tilescale.language.builder import current, mistake
+from torch_tilescale.language.limits import MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_NODES
 from torch_tilescale.lowering.dtypes import BYTES, FP8, HALF_FLOATS, is_float
 from torch_tilescale.lowering.ir import scalar
 from torch_tilescale.lowering.ir.build import assign
@@ -31,6 +33,7 @@ OTHER_NAMES = {
     "double": "float64",
     "half": "float16",
     "int": "int32",
+    "uint": "uint32",
     "float8_e4m3": "float8_e4m3fn",
 }
 
@@ -94,6 +97,8 @@ def to_expr(value: Any, as_dtype: str | None = None) -> Expr:
     if isinstance(value, Value):
         return scalar.cast(value.expr, as_dtype)
     value = plain(value)
+    if isinstance(value, int) and value.bit_length() > sys.float_info.max_exp - 1:
+        raise mistake(f"An integer of {value.bit_length():,} bits fits no type.")
     if is_float(as_dtype) and abs(value) < _LARGE_FLOAT32:
         return scalar.const(value, as_dtype)
     if natural == "float32" or is_float(as_dtype):
@@ -159,6 +164,12 @@ def _binary(
         if not is_float(scalar.dtype_of(a)):
             if symbol in ("//", "%") and scalar.as_int(b) == 0:
                 raise mistake("This divides by zero.")
+            bits = 8 * BYTES[scalar.dtype_of(a)]
+            if symbol in ("<<", ">>") and not 0 <= (scalar.as_int(b) or 0) < bits:
+                raise mistake(
+                    f"This shifts {bits} bits by {scalar.as_int(b)}; the most is {bits - 1}, and "
+                    "the least 0."
+                )
             return on_integers(a, b)
         if on_floats is None:
             raise mistake(f"`{symbol}` needs integers, and was given {scalar.dtype_of(a)}.")
@@ -174,10 +185,25 @@ def _bitwise(logical: type, bitwise: type) -> Callable[[Expr, Expr], Expr]:
     return lambda a, b: (logical if scalar.dtype_of(a) == "bool" else bitwise)(a, b)
 
 
+@functools.lru_cache(maxsize=4096)
+def _measure(expr: Expr) -> tuple[int, int]:
+    """Its nodes and its depth, as a tree. Shared parts can make that exponentially large."""
+    parts = [_measure(operand) for operand in scalar.operands(expr)]
+    return 1 + sum(size for size, _ in parts), 1 + max((depth for _, depth in parts), default=0)
+
+
 class Value:
     """A number that is known only when the kernel runs."""
 
     def __init__(self, expr: Expr) -> None:
+        size, depth = _measure(expr)
+        if size > MAX_EXPRESSION_NODES or depth > MAX_EXPRESSION_DEPTH:
+            raise mistake(
+                f"This expression has {size:,} operations, {depth} deep; the most is "
+                f"{MAX_EXPRESSION_NODES:,}, {MAX_EXPRESSION_DEPTH} deep.",
+                "A part that a plain function uses twice counts twice. Assign the parts to names "
+                "in the kernel or a macro, which computes each once.",
+            )
         self._expr = expr
 
     @property
@@ -194,7 +220,7 @@ class Value:
     def held(self, name: str) -> "Value":
         """The same value, in a form that later stores cannot change."""
         builder, expr = current(), self.expr
-        small = len(scalar.nodes(expr)) <= _MAX_INLINE_NODES
+        small = _measure(expr)[0] <= _MAX_INLINE_NODES
         if not builder.frames or (small and not builder.reads.changeable(expr)):
             return self
         if builder.inside("parallel"):
@@ -233,6 +259,9 @@ class Value:
 
     def __abs__(self) -> "Value":
         return compute(magnitude, self)
+
+    def __divmod__(self, other: Scalar) -> tuple["Value", "Value"]:
+        return self // other, self % other
 
     def __pow__(self, exponent: Scalar) -> "Value":
         if type(exponent) is int and 1 <= exponent <= _MOST_MULTIPLIED:
