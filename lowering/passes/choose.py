@@ -1,5 +1,7 @@
 """Lists the schedules that fit a program, and takes the one with the best simulated timeline."""
 
+import enum
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -46,6 +48,14 @@ _Layouts = Mapping[str, FragmentLayout]
 _Fit = tuple[Plan, tuple[SharedBlock, ...]]
 
 
+class _Pressure(enum.Enum):
+    """How short of registers a candidate may be. Each is tried only if the last gave none."""
+
+    NONE = enum.auto()
+    TIGHT = enum.auto()
+    OVERFLOWING = enum.auto()
+
+
 def list_options(program: Program, specialize: bool = True) -> Options:
     """Every candidate is free of races and deadlocks, and fits a block."""
     outline = outline_of(program)
@@ -72,10 +82,10 @@ class _Lister:
             for name, why in feeds.obstacles
         ]
         tiers = list(drafts(self._outline, feeds, specialize))
-        for tier, may_spill in [(tier, last) for last in (False, True) for tier in tiers]:
+        for pressure, tier in itertools.product(_Pressure, tiers):
             for draft in tier:
                 try:
-                    self._add(replace(draft, may_persist=not self._outline.exposed), may_spill)
+                    self._add(replace(draft, may_persist=not self._outline.exposed), pressure)
                 except CompileError as error:
                     errors[draft] = error
             if self._candidates:
@@ -96,20 +106,20 @@ class _Lister:
             raise found
         return found
 
-    def _add(self, draft: Draft, may_spill: bool) -> None:
+    def _add(self, draft: Draft, pressure: _Pressure) -> None:
         layouts = self._consumer_layouts(draft.warps)
         sizes = register_counts(self._program, layouts)
         plan = resolve(self._outline, draft.schedule(_USEFUL_DEPTH, 1, self._machine))
         held = sum(peak_registers(plan, draft.consumer, sizes).values())
         spare = warpgroup_budgets(plan.schedule, self._machine)[-1] - held
         if spare < _AMPLE_REGISTERS and draft.specialized and not draft.lean_producer:
-            return self._add(replace(draft, lean_producer=True), may_spill)
-        check_registers(plan, dict.fromkeys(plan.roles, sizes), self._machine)
+            return self._add(replace(draft, lean_producer=True), pressure)
+        check_registers(plan, dict.fromkeys(plan.roles, sizes), pressure is _Pressure.OVERFLOWING)
         own_work = (node for node in plan.operations(draft.consumer) if not node.is_load)
         by_warps = not self._outline.has_wgmma  # mma.sync's operands pass through registers.
         loads = any(node.work.loads_a_tile or (node.work.flops and by_warps) for node in own_work)
         wanted = _LOADING_REGISTERS if loads else _WORKING_REGISTERS
-        if spare < wanted and not may_spill:
+        if spare < wanted and pressure is _Pressure.NONE:
             raise ResourceError(f"Its tiles leave {spare} registers a thread, so it would spill.")
         exchanges = [exchanges_of(self._program, plan, draft.consumer, layouts)]
         barrier_ids(plan, self._machine, partial_barriers(exchanges))

@@ -23,7 +23,7 @@ def fit_resources(program: Program) -> Program:
     check_registers(
         plan,
         {role: register_counts(program, layouts[role]) for role in plan.roles},
-        program.machine,
+        overflows=True,
     )
     exchanges = {role: exchanges_of(program, plan, role, layouts[role]) for role in plan.roles}
     barrier_ids(plan, program.machine, partial_barriers(exchanges.values()))

@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import walk
 from torch_tilescale.lowering.ir.names import GivenId
-from torch_tilescale.lowering.ir.nodes import Gemm, Program, Stmt
+from torch_tilescale.lowering.ir.nodes import Gemm, Program
 from torch_tilescale.lowering.machine import WARP, WARPGROUP
-from torch_tilescale.lowering.passes.anchors import warpgroup_split_for
 from torch_tilescale.lowering.passes.gemms import fit_gemms
 from torch_tilescale.lowering.passes.layouts import Conflict, layouts_for
 from torch_tilescale.lowering.passes.outline import outline_of
@@ -72,7 +70,6 @@ class _Trials:
             yield program, threads
             if not any(node.per_thread for node in self._outline.root.walk()):
                 yield from ((program, count) for count in _PRODUCT_THREADS if count != threads)
-                program = _without_impossible_policies(program, threads)
         yield fit_gemms(program, dict.fromkeys(self._operations, range(threads))), threads
 
     def _has_registers(self, counts: dict[str, int], threads: int) -> bool:
@@ -83,14 +80,3 @@ class _Trials:
         plainest = Draft(no_feeds(self._outline), warps, specialized=False)
         plan = resolve(self._outline, plainest.schedule(1, 1, machine))
         return sum(peak_registers(plan, plainest.consumer, counts).values()) <= room
-
-
-def _without_impossible_policies(program: Program, threads: int) -> Program:
-    """Two warpgroups that are asked to divide 64 rows divide the columns instead."""
-
-    def relaxed(stmt: Stmt) -> list[Stmt]:
-        if isinstance(stmt, Gemm) and not warpgroup_split_for(stmt, threads):
-            return [replace(stmt, split=None)]
-        return [stmt]
-
-    return replace(program, body=walk.transform(program.body, relaxed))

@@ -11,6 +11,8 @@ from torch_tilescale.lowering.schedule.plan import Plan, flatten
 
 # For addresses, counters and values in passing. setmaxnreg allows no fewer.
 BASE_REGISTERS = 24
+# What ptxas may keep in local memory for a lone role, which has no budget that could be raised.
+SPILLED_REGISTERS = 64
 
 
 def entry_registers(num_warps: int, machine: Machine) -> int:
@@ -61,8 +63,10 @@ def peak_registers(plan: Plan, role: str, sizes: Mapping[str, int]) -> dict[str,
     return max(map(live_at, range(len(steps))), key=total)
 
 
-def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], machine: Machine) -> None:
+def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], overflows: bool) -> None:
     """`sizes` gives, for each role, the registers of each private buffer."""
+    machine, (first, *others) = plan.outline.machine, plan.schedule.roles
+    spilled = SPILLED_REGISTERS if overflows and not (others or first.max_nreg) else 0
     budgets = warpgroup_budgets(plan.schedule, machine)
     entry = entry_registers(plan.schedule.num_warps, machine)
     if sum(budgets) > entry * len(budgets):
@@ -81,7 +85,7 @@ def check_registers(plan: Plan, sizes: Mapping[str, Mapping[str, int]], machine:
         }
         need = sum(live.values()) + BASE_REGISTERS
         have = min(budgets[role.warps_lo // WARPGROUP_WARPS], machine.thread_registers)
-        if need > have:
+        if need > have + spilled:
             rows = [f"  {buffer}: {count}" for buffer, count in sorted(live.items())]
             raise ResourceError(
                 f"Role {name!r} needs {need} registers a thread, and has {have}.",

@@ -111,6 +111,26 @@ def test_a_policy_gives_way_to_the_registers():
     assert "wgmma_64x256" in kernel.get_kernel_source()
 
 
+def test_a_lone_role_spills_as_the_last_resort(device):
+    def reversal(count):
+        @T.prim_func
+        def kernel(X: T.Tensor((32, count))):
+            with T.Kernel(1, threads=32):
+                held = T.alloc_local(count, F32)  # here
+                T.copy(X[T.get_thread_binding(), 0], held)
+                for i in T.unroll(count):
+                    X[T.get_thread_binding(), i] = held[count - 1 - i]
+
+        return kernel
+
+    x = integers(32, 256)
+    expected = x.flip(1)
+    run(reversal(256), device, x)
+    assert_equal(x, expected)
+    with refused("needs 324 registers a thread, and has 255"):
+        ts.compile(reversal(300))
+
+
 def test_wgmma_can_be_turned_off():
     kernel = ts.compile(matmul((64, 64, 32)), pass_configs={"tl.disable_wgmma": True})
     assert "wgmma" not in kernel.get_kernel_source()
