@@ -131,6 +131,13 @@ def double(x, block=4):
     return out
 
 
+def test_a_constant_gets_a_graph_for_each_value():
+    op = ts.custom_op("tests::double")(double)
+    compiled = torch.compile(lambda x: op(x) + 1, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (torch.randn(3, 8), torch.randn(5, 4)):
+        torch.testing.assert_close(compiled(x), 2 * x + 1)
+
+
 def test_a_prim_func_a_kernel_and_a_tuned_function_can_be_ops(device):
     @T.prim_func
     def twice(x: T.Tensor((3, 8)), out: T.Tensor((3, 8))):

@@ -218,3 +218,40 @@ def test_what_launches_cannot_share_is_refused():
     ]:
         with pytest.raises(ProgramError, match=message):
             T.prim_func(function)
+
+
+def test_each_branch_may_declare_its_own_tensor():
+    @T.macro
+    def mark(x, *index):
+        with T.Kernel(1):
+            x[index] = 1
+
+    @ts.jit
+    def corner(x, flat):
+        if flat:
+            n = T.const("n")
+            x: T.Tensor(n)
+            mark(x, max(n - 1, 0))
+        else:
+            m, n = T.const("m, n")
+            x: T.Tensor((m, n))
+            mark(x, m - 1, n - 1)
+
+    for x in (torch.zeros(6), torch.zeros(2, 3)):
+        corner(x, x.dim() == 1)
+        assert x.flatten().tolist() == [0, 0, 0, 0, 0, 1]
+
+
+def test_a_later_launch_is_checked_before_the_first_runs():
+    @ts.jit
+    def steps(x, blocks: T.int32):
+        x: T.Tensor(4)
+        with T.Kernel(1):
+            T.fill(x, 1)
+        with T.Kernel(blocks, blocks):
+            T.fill(x, 2)
+
+    x = torch.zeros(4)
+    with pytest.raises(ArgumentError, match="a grid of 10000000000 blocks"):
+        steps(x, 100_000)
+    assert not x.any()

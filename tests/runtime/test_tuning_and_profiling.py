@@ -56,7 +56,7 @@ def test_the_fastest_wins(monkeypatch):
     times = dict(zip(kernels, (3.0, 1.0, 2.0), strict=True))
     monkeypatch.setattr(trials.Trial, "_time", lambda self, kernel, *_: times[kernel])
     candidates = (({}, kernel) for kernel in kernels)
-    assert trial._fastest(candidates, lambda config: None, on_gpu=True) == (1, 1.0, None)
+    assert trial._fastest(candidates, lambda *_: [], on_gpu=True) == (1, 1.0, None)
 
 
 def test_tuning_leaves_the_callers_tensors_alone_and_serves_close_sizes(device):

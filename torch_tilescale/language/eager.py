@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_tilescale.language import blocks, values
@@ -91,7 +91,11 @@ class EagerFunction:
             if {"const", "Kernel", "ClusterKernel"}.intersection(function.__code__.co_names):
                 raise
             return None  # A lazy function needs no source of its own.
-        return eager if eager._is_a_kernel() else None
+        if not eager._is_a_kernel():
+            return None
+        if function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+            raise ProgramError("A kernel takes a fixed list of parameters.", eager._where)
+        return eager
 
     def _is_a_kernel(self) -> bool:
         if any(isinstance(self._kinds.get(name), TensorType | None) for name in self.run_time):
@@ -124,13 +128,7 @@ class EagerFunction:
     @functools.cached_property
     def _annotations(self) -> types.CodeType:
         """The statements that lead to the body's annotations. The others may need real sizes."""
-        kept: list[ast.stmt] = []
-        needed: set[str] = set()
-        for statement in reversed(definition(self._function.__code__).body):
-            declares = any(_declared(node) in self.run_time for node in _own_nodes(statement))
-            if declares or needed.intersection(_changed(statement)):
-                kept.insert(0, _Declarations().visit(statement))
-                needed.update(n.id for n in ast.walk(kept[0]) if isinstance(n, ast.Name))
+        kept = _leading_to(self.run_time, definition(self._function.__code__).body, set())
         module = ast.fix_missing_locations(ast.Module(kept, []))
         code = compile(module, self._where.file, "exec", dont_inherit=True)
         return code.replace(co_name=self._where.function)
@@ -171,22 +169,27 @@ class EagerFunction:
             return assemble(builder, parameters, [declared[n] for n in taken], result), taken
 
 
-class _Declarations(ast.NodeTransformer):
-    """Makes a call of each annotation, and drops what cannot bear on one."""
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        if (name := _declared(node)) is None:
-            return ast.copy_location(ast.Assign([node.target], node.value or ast.Constant(0)), node)
-        call = ast.Call(ast.Name(_DECLARE, ast.Load()), [ast.Constant(name), node.annotation], [])
-        return ast.copy_location(ast.Assign([node.target], call), node)
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        return node
-
-    def _drop(self, node: ast.stmt) -> ast.AST:
-        return ast.copy_location(ast.Pass(), node)
-
-    visit_With = visit_Return = visit_Assert = _drop
+def _leading_to(
+    parameters: Sequence[str], body: Sequence[ast.stmt], needed: set[str]
+) -> list[ast.stmt]:
+    """The parameters' annotations, as calls, and the statements that they or `needed` depend on."""
+    kept: list[ast.stmt] = []
+    for statement in reversed(body):
+        if isinstance(statement, ast.If):
+            statement.body = _leading_to(parameters, statement.body, needed)
+            statement.orelse = _leading_to(parameters, statement.orelse, needed)
+            if not statement.body and not statement.orelse:
+                continue
+            statement.body = statement.body or [ast.Pass()]
+        elif isinstance(statement, ast.AnnAssign) and (name := _declared(statement)) in parameters:
+            declare = ast.Name(_DECLARE, ast.Load())
+            call = ast.Call(declare, [ast.Constant(name), statement.annotation], [])
+            statement = ast.copy_location(ast.Assign([statement.target], call), statement)
+        elif not needed.intersection(_changed(statement)):
+            continue
+        kept.insert(0, statement)
+        needed.update(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return kept
 
 
 def _own_nodes(tree: ast.AST) -> Iterator[ast.AST]:

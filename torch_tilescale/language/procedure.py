@@ -1,6 +1,7 @@
 """A whole traced function: its launches, and the tensors that the host makes for them."""
 
 import itertools
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -50,7 +51,7 @@ def alloc_global(shape: Shape, dtype: object = "float32") -> Tile:
 
 def empty(*shape: Any, dtype: object = "float32") -> Tile:
     """An uninitialized tensor for the function to return: `T.empty((m, n), dtype)`."""
-    if len(shape) == 2 and not isinstance(shape[1], int | Value):
+    if len(shape) == 2 and not isinstance(shape[1], numbers.Integral | Value):
         return alloc_global(*shape)
     return alloc_global(shape[0] if len(shape) == 1 else shape, dtype)
 
@@ -99,8 +100,8 @@ def _sizes(
     entries = run_time_entries(tensors)
     grids = [extent for each in builders if each.launch for extent in each.launch.grid]
     used = {variable for expr in entries + grids for variable in scalar.variables(expr)}
-    numbers = (n for n in parameters.numbers if n in used and scalar.dtype_of(n) == "int32")
-    sizes = (*parameters.sizes, *numbers)
+    integers = (n for n in parameters.numbers if n in used and scalar.dtype_of(n) == "int32")
+    sizes = (*parameters.sizes, *integers)
     for expr in entries:
         if scalar.to_size(expr, sizes) is None:
             raise ProgramError(

@@ -9,10 +9,11 @@ import torch
 
 from torch_tilescale import _torch_private
 from torch_tilescale.runtime import tuning
+from torch_tilescale.runtime.call_keys import call_key, frozen
 from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS
-from torch_tilescale.runtime.jit import Bound, Jitted, frozen
+from torch_tilescale.runtime.jit import Bound, Jitted
 from torch_tilescale.runtime.kernel import Kernel
 from torch_tilescale.runtime.trials import AutotuneResult, Config, Trial
 
@@ -105,18 +106,19 @@ class Tuned:
 
     def _result(self, args: Sequence[Any], kwargs: Config) -> AutotuneResult | None:
         """None if the call sets a tunable itself."""
-        given = dict(zip(self._signature.parameters, args, strict=False), **kwargs)
-        run_time = self._jitted._eager.run_time if self._jitted._eager else ()
-        key = frozen({n: _layout(v) if n in run_time else v for n, v in given.items()})
+        key = call_key(args, kwargs, self._jitted._run_time)
         if key in self._results:
             return self._results[key]
+        given = dict(zip(self._signature.parameters, args, strict=False), **kwargs)
         configs = self._configs
         configs = _checked(configs(*args, **kwargs)) if callable(configs) else configs
         result = None
         if not any(name in given for config in configs for name in config):
             # Calls that need the same kernels, with run-time sizes that are close, share a choice.
             request = self._jitted._request(args, {**kwargs, **_split(configs[0], {})[0]})
-            sizes = [_size_class(given[name]) for name in run_time if name in given]
+            sizes = [
+                _size_class(given[name]) for name in sorted(given) if name in self._jitted._run_time
+            ]
             kind = request.key and frozen((request.key, sizes, configs))
             result = self._chosen.get(kind) or self._tune(args, kwargs, configs)
             if kind is not None:
@@ -147,12 +149,6 @@ class Tuned:
 
 
 _torch_private.hide_from_dynamo(Tuned.__call__)
-
-
-def _layout(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return tuple(value.shape), value.stride(), value.dtype, value.device
-    return type(value) if isinstance(value, int | float) else value
 
 
 def _size_class(value: object) -> object:

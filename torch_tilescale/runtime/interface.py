@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,8 @@ from torch_tilescale.runtime.binding import Layout, check_kind, checked_sizes
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import common_device, dtype_name, layout_of, plain_tensor
 from torch_tilescale.runtime.scalars import to_bits
+
+Completer = Callable[[Sequence[object]], list[Any]]
 
 
 class Interface:
@@ -80,37 +82,39 @@ class Interface:
         layouts = {name: layout_of(tensor) for name, tensor in tensors.items()}
         return checked_sizes(self.name, self.inputs, layouts, scalars), device
 
-    def values(
-        self, args: Sequence[object], sizes: Mapping[str, Any], device: torch.device
-    ) -> list[Any]:
-        """A value for each of `params`."""
-        values: list[Any] = [None] * len(self.params)
-        for index, value in zip(self._given, args, strict=True):
-            values[index] = value
+    def completer(self, sizes: Mapping[str, int], device: torch.device) -> Completer:
+        """Gives a value for each of `params`, from arguments that have these sizes."""
+        allocators, views = [], []
         for index in self._made:
-            param = self.params[index]
-            assert isinstance(param, TensorParam)
+            layout = self._layout(param := self.params[index], sizes)
             if source := self._sources.get(param.name):
-                shape = self._shape(param, sizes)
-                flat = self._memory(param, math.prod(shape), source, values[self._places[source]])
-                values[index] = flat.view(getattr(torch, param.dtype)).view(shape)
+                views.append((index, layout, source))
             else:
-                values[index] = self._allocate(param, sizes, device)
-        return values
+                allocators.append((index, _torch_private.allocator(*layout, device)))
 
-    def _shape(self, param: TensorParam, sizes: Mapping[str, Any]) -> list[Any]:
-        shape = [evaluate(size, sizes) for size in param.shape]
+        def complete(args: Sequence[object]) -> list[Any]:
+            values: list[Any] = [None] * len(self.params)
+            for index, value in zip(self._given, args, strict=True):
+                values[index] = value
+            for index, allocate in allocators:
+                values[index] = allocate()
+            for index, (shape, _, dtype), source in views:
+                tensor = values[self._places[source]]
+                flat = self._memory(self.params[index], math.prod(shape), source, tensor)
+                values[index] = flat.view(dtype).view(shape)
+            return values
+
+        return complete
+
+    def _layout(self, param: Any, sizes: Mapping[str, Any]) -> tuple[Any, Any, torch.dtype]:
+        shape, strides = (
+            tuple(evaluate(n, sizes) for n in p) for p in (param.shape, param.strides)
+        )
         if not all(_torch_private.is_expected(size >= 0) for size in shape):
             raise ArgumentError(f"{self.name}: these sizes give {param.name} the shape {shape}.")
-        return shape
+        return shape, strides, getattr(torch, param.dtype)
 
-    def _allocate(self, param: Any, sizes: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-        shape, strides = self._shape(param, sizes), [evaluate(n, sizes) for n in param.strides]
-        return torch.empty_strided(shape, strides, dtype=getattr(torch, param.dtype), device=device)
-
-    def _memory(
-        self, view: TensorParam, count: int, name: str, source: torch.Tensor
-    ) -> torch.Tensor:
+    def _memory(self, view: Any, count: int, name: str, source: torch.Tensor) -> torch.Tensor:
         """The bytes at the start of `source` that `count` elements of `view` take."""
         width = getattr(torch, view.dtype).itemsize
         if not source.is_contiguous() or source.storage_offset() * source.element_size() % width:
@@ -143,7 +147,10 @@ class Interface:
                         f"{dim} must be {evaluate(size, sizes)}."
                     )
         device = tensors[0][1].device if tensors else default_device()
-        return _one_or_all([self._allocate(self.params[i], sizes, device) for i in self.results])
+        layouts = (self._layout(self.params[index], sizes) for index in self.results)
+        return _one_or_all(
+            [torch.empty_strided(*both, dtype=dtype, device=device) for *both, dtype in layouts]
+        )
 
     @functools.cached_property
     def shared_result(self) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -12,14 +12,18 @@ from torch_tilescale import _torch_private
 from torch_tilescale.language.buffers import TensorType
 from torch_tilescale.language.eager import EagerFunction, Source, Undeclared
 from torch_tilescale.language.procedure import Procedure
-from torch_tilescale.language.values import Value
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.runtime.call_keys import call_key, frozen
 from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.executable import MAX_PLANS
 from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.kernel import Kernel
 from torch_tilescale.runtime.ranks import Ranks
+
+_Made = TypeVar("_Made")
+_Names = tuple[str, ...]
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -38,11 +42,10 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 class Request(NamedTuple):
     """One use of a jitted function. Equal keys give the same program; None is equal to nothing.
-    `trace` gives that program, and which of `arguments` it takes."""
+    `trace` gives that program, and the parameters that it takes."""
 
     key: Hashable | None
-    trace: Callable[[], tuple[Program, tuple[str, ...]]]
-    arguments: Mapping[str, Any]
+    trace: Callable[[], tuple[Program, _Names]]
 
 
 class Jitted:
@@ -56,9 +59,15 @@ class Jitted:
                 f"{self._name} is itself a kernel, so it takes no out_idx; it returns the tensors "
                 "that T.empty gives."
             )
+        parameters = self._eager.signature.parameters if self._eager else {}
+        self._defaults = {name: parameter.default for name, parameter in parameters.items()}
+        run_time = self._eager.run_time if self._eager else ()
+        self._run_time: set[int | str] = {*run_time, *map([*parameters].index, run_time)}
         self._sources: dict[Hashable, dict[str, Source]] = {}
-        self._kernels: dict[Hashable, tuple[Kernel, tuple[str, ...]]] = {}
-        self._outlines: dict[Hashable, tuple[Interface, tuple[str, ...]]] = {}
+        self._kernels: dict[Hashable, tuple[Kernel, _Names]] = {}
+        self._interfaces: dict[Hashable, tuple[Interface, _Names]] = {}
+        self._launches: dict[Hashable, tuple[Kernel, _Names]] = {}
+        self._outlines: dict[Hashable, tuple[Interface, _Names]] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -93,28 +102,43 @@ class Jitted:
 
     def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, dict[str, Any]]:
         """The kernel, and those of these arguments that it takes."""
-        request = self._request(args, kwargs)
-        kernel, taken = self._compiled(request)
-        return kernel, self._taken(request, taken)
+        return self._for_call(self._launches, self._compiled, args, kwargs)
 
     def _outline(self, /, *args: Any, **kwargs: Any) -> tuple[Interface, dict[str, Any]]:
         """As `_launch`, with nothing compiled."""
-        request = self._request(args, kwargs)
-        if (found := self._outlines.get(request.key)) is None:
-            program, taken = request.trace()
-            assert isinstance(program, Procedure)
-            found = Interface(program, None), taken
-            if request.key is not None:
-                self._outlines[request.key] = found
-        return found[0], self._taken(request, found[1])
+        return self._for_call(self._outlines, self._traced, args, kwargs)
 
-    def _taken(self, request: Request, taken: Sequence[str]) -> dict[str, Any]:
-        for name in taken:
-            if name not in request.arguments:
-                raise ArgumentError(f"{self._name} was not given its argument {name}.")
-        return {name: request.arguments[name] for name in taken}
+    def _for_call(
+        self,
+        table: dict[Hashable, tuple[_Made, _Names]],
+        make: Callable[[Request], tuple[_Made, _Names]],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> tuple[_Made, dict[str, Any]]:
+        """Making a request costs several launches, so `table` has the answers by layout."""
+        key = call_key(args, kwargs, self._run_time)
+        given = dict(self._defaults)
+        given.update(zip(self._defaults, args, strict=False), **kwargs)
+        if (found := table.get(key)) is None:
+            found = make(self._request(args, kwargs))
+            for name in found[1]:
+                if given[name] is inspect.Parameter.empty:
+                    raise ArgumentError(f"{self._name} was not given its argument {name}.")
+            if len(table) >= MAX_PLANS:
+                table.clear()
+            if key is not None:
+                table[key] = found
+        return found[0], {name: given[name] for name in found[1]}
 
-    def _compiled(self, request: Request) -> tuple[Kernel, tuple[str, ...]]:
+    def _traced(self, request: Request) -> tuple[Interface, _Names]:
+        if found := self._interfaces.get(request.key):
+            return found
+        program, taken = request.trace()
+        assert isinstance(program, Procedure)
+        found = Interface(program, None), taken
+        return found if request.key is None else self._interfaces.setdefault(request.key, found)
+
+    def _compiled(self, request: Request) -> tuple[Kernel, _Names]:
         if found := self._kernels.get(request.key):
             return found
         once, group, root = (self._options.get(f"compile_{x}") for x in ("once", "group", "root"))
@@ -126,7 +150,7 @@ class Jitted:
     def _request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
         if self._eager:
             return self._eager_request(self._eager, args, kwargs)
-        return Request(frozen((args, kwargs)), lambda: (self._made(args, kwargs), ()), {})
+        return Request(frozen((args, kwargs)), lambda: (self._made(args, kwargs), ()))
 
     def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         program = self._function(*args, **kwargs)
@@ -167,7 +191,7 @@ class Jitted:
                 if name not in constants and source.parameter in given:
                     constants[name] = self._read(name, source, given[source.parameter])
         full_key = key and (key, *sorted(constants.items()))
-        return Request(full_key, lambda: eager.trace(arguments(), constants), given)
+        return Request(full_key, lambda: eager.trace(arguments(), constants))
 
     def _bind(
         self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -221,31 +245,3 @@ class Bound:
 
 
 _torch_private.hide_from_dynamo(Jitted.__call__)
-
-
-class _Changeable(Exception):
-    pass
-
-
-def frozen(value: object) -> Hashable | None:
-    """A key for compile-time values, or None if they may change while their keys do not."""
-    try:
-        key: Hashable = _frozen(value)
-    except _Changeable:
-        return None
-    return key
-
-
-def _frozen(value: Any) -> Any:
-    kind = type(value)
-    if kind is int or value is None:
-        return value
-    if isinstance(value, tuple | list):
-        return kind, *map(_frozen, value)
-    if isinstance(value, dict):
-        return kind, *((_frozen(key), _frozen(item)) for key, item in value.items())
-    if isinstance(value, float | Value):  # Zeros differ in sign, and `==` on a Value is a formula.
-        return kind, repr(value)
-    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
-        raise _Changeable
-    return kind, value

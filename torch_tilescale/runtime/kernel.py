@@ -1,7 +1,7 @@
 """A user's tile program, compiled."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch_tilescale.lowering.schedule.model import WSSchedule
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS, Executable
 from torch_tilescale.runtime.inputs import TensorSupplyType
-from torch_tilescale.runtime.interface import Interface
+from torch_tilescale.runtime.interface import Completer, Interface
 from torch_tilescale.runtime.nvrtc import compile_ptx
 from torch_tilescale.runtime.peers import Heap
 from torch_tilescale.runtime.profiler import Profiler
@@ -26,8 +26,7 @@ _Path = str | os.PathLike[str]
 class _Plan(NamedTuple):
     """What every call with the same layouts shares."""
 
-    sizes: Mapping[str, int]
-    device: torch.device
+    complete: Completer
     executables: Sequence[Executable]
 
 
@@ -49,7 +48,7 @@ class Kernel:
     def __call__(self, *args: object) -> Any:
         key = self._key(args)
         if plan := self._plans.get(key):
-            values = self._interface.values(args, plan.sizes, plan.device)
+            values = plan.complete(args)
         else:
             plan, values = self._plan(args)
             if len(self._plans) >= MAX_PLANS:
@@ -74,11 +73,14 @@ class Kernel:
 
     def _plan(self, args: Sequence[object]) -> tuple[_Plan, list[Any]]:
         known, device = self._interface.check(args)
-        values = self._interface.values(args, known, device)
+        complete = self._interface.completer(known, device)
+        values = complete(args)
+        for launch in self._launches[1:]:  # Before the first has changed anything.
+            launch.check(values, known)
         executables = [launch.choose(values, known, device) for launch in self._launches]
         for executable in executables:
             executable.heap = self._heap
-        return _Plan(known, device, executables), values
+        return _Plan(complete, executables), values
 
     def initialize(self, allocator: Any) -> None:
         """Calls that have no symmetric tensor get their ranks from this allocator's group."""
@@ -145,7 +147,7 @@ class Kernel:
     def _describe(self, *args: object) -> list[KernelSpec]:
         """For `explain`."""
         known, device = self._interface.check(args)
-        values = self._interface.values(args, known, device)
+        values = self._interface.completer(known, device)(args)
         return [launch.describe(values, known) for launch in self._launches]
 
 

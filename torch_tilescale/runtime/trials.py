@@ -16,12 +16,10 @@ from torch_tilescale.lowering.errors import CompileError
 from torch_tilescale.runtime import cache, tuning
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.inputs import Input, TensorSupplyType
-from torch_tilescale.runtime.interface import default_device
 from torch_tilescale.runtime.kernel import Kernel
 from torch_tilescale.runtime.peers import refuse_tuning
 
 Config = Mapping[str, Any]
-_CalledWith = Callable[[Config], Sequence[Any] | None]
 
 # TileLang's ways to cut a search short or spread it out. Here every candidate is timed in full.
 _IDLE_OPTIONS = frozenset(
@@ -88,17 +86,24 @@ class Trial:
         self,
         build: Callable[[Config], Kernel],
         configs: Sequence[Config],
-        called_with: _CalledWith = lambda config: None,
+        called_with: Callable[[Config], Sequence[Any] | None] = lambda config: None,
     ) -> AutotuneResult:
         """`called_with` gives a kernel's arguments, if the call that is being tuned has them."""
-        device = default_device()
-        if tuning.is_capturing(device):
-            raise ArgumentError(
-                "Tuning cannot run in a CUDA graph's capture. Make a call before it."
-            )
+        inputs: dict[object, Sequence[Any]] = {}
+
+        def inputs_of(config: Config, kernel: Kernel) -> Sequence[Any]:
+            for spec in kernel._specs:
+                refuse_tuning(spec)
+            if (params := kernel._interface.inputs) not in inputs:
+                inputs[params] = self._inputs(kernel, _inputs.get() or called_with(config))
+            return inputs[params]
+
         candidates = _buildable(build, configs)
-        built = [next(candidates)]
-        launch, on_gpu = built[0][1]._launches[0], device.type == "cuda"
+        built = [first := next(candidates)]
+        _, device = first[1]._interface.check(inputs_of(*first))
+        if tuning.is_capturing(device):
+            raise ArgumentError("Tuning cannot run while a CUDA graph is captured; call before it.")
+        launch, on_gpu = first[1]._launches[0], device.type == "cuda"
         if launch.ranks.group is not None and launch.measures:
             raise ArgumentError(
                 "With compile_once, tune either the configs or the schedules, not both."
@@ -113,7 +118,7 @@ class Trial:
                 yield candidate
 
         place, latency, ref_latency = launch.ranks.from_root(
-            lambda: self._fastest(each(), called_with, on_gpu)
+            lambda: self._fastest(each(), inputs_of, on_gpu)
         )
         config, kernel = built[place]
         kernel = copy.copy(kernel)  # `jit` gives the original to calls that name this config.
@@ -121,32 +126,29 @@ class Trial:
         return AutotuneResult(kernel, kernel.config, latency, ref_latency)
 
     def _fastest(
-        self, candidates: Iterator[tuple[Config, Kernel]], called_with: _CalledWith, on_gpu: bool
+        self,
+        candidates: Iterator[tuple[Config, Kernel]],
+        inputs_of: Callable[[Config, Kernel], Sequence[Any]],
+        on_gpu: bool,
     ) -> tuple[int, float, float | None]:
         """The winner's place, its time and the reference's."""
-        inputs: dict[object, Sequence[Any]] = {}
         timed, mismatch = [], None
         for place, (config, kernel) in enumerate(candidates):
-            for spec in kernel._specs:
-                refuse_tuning(spec)
-            if (params := kernel._interface.inputs) not in inputs:
-                inputs[params] = self._inputs(kernel, _inputs.get() or called_with(config))
+            inputs = inputs_of(config, kernel)
             try:
-                self._check(kernel, inputs[params])
+                self._check(kernel, inputs)
             except AssertionError as error:
                 _log.warning("The config %s is dropped, as its result is wrong: %s", config, error)
                 mismatch = error
                 continue
-            timed.append((self._time(kernel, kernel, inputs[params]), place, kernel))
+            timed.append((self._time(kernel, kernel, inputs), place, kernel, inputs))
             if not on_gpu:
                 _log.warning("With no GPU to time on, autotune takes the first sound config.")
                 break
         if not timed:
             raise AssertionError(f"No config agrees with the reference. {mismatch}")
-        latency, place, kernel = min(timed)
-        if self.ref_prog is None:
-            return place, latency, None
-        return place, latency, self._time(kernel, self.ref_prog, inputs[kernel._interface.inputs])
+        latency, place, kernel, inputs = min(timed)
+        return place, latency, self._time(kernel, self.ref_prog, inputs) if self.ref_prog else None
 
     def _inputs(self, kernel: Kernel, given: Sequence[Any] | None) -> Sequence[Any]:
         if given is None and self.supply_prog:

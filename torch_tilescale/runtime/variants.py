@@ -78,12 +78,16 @@ class Variants:
         program = self._variant_for(values).family.analysed(_ONLY)
         save_trace(replace(program, schedule=self.current.spec.schedule), values, path)
 
+    def check(self, values: Sequence[object], sizes: Mapping[str, int]) -> None:
+        """Refuse what a launch would, such as a grid that is too large."""
+        named = zip(self._params, values, strict=True)
+        layouts = {p.name: layout_of(v) for p, v in named if isinstance(v, torch.Tensor)}
+        bind(self._variant_for(values).executable.spec, layouts, sizes)
+
     def describe(self, values: Sequence[object], sizes: Mapping[str, int]) -> KernelSpec:
         """The kernel that these arguments get, without measured choice, and how it compares."""
         variant = self._variant_for(values)
-        named = {param.name: value for param, value in zip(self._params, values, strict=True)}
-        layouts = {name: layout_of(v) for name, v in named.items() if isinstance(v, torch.Tensor)}
-        bind(variant.executable.spec, layouts, sizes)  # Refuses what a call would.
+        self.check(values, sizes)
         if self._program.schedule is None:
             return variant.family.describe(variant.family.best(self._typical), sizes)
         written = Candidate("as written", self._program.schedule, resident=1, core=0)
