@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from torch_tilescale.lowering.errors import ProgramError
-from torch_tilescale.lowering.ir import walk
+from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
     Await,
     Body,
@@ -29,15 +29,19 @@ from torch_tilescale.lowering.sizes import ceildiv
 
 
 def assign_roles(program: Program) -> Program:
-    arms = list(_specializing_arms(program, program.body, thread_sets.all_threads(program)))
+    body = walk.transform(program.body, lambda stmt: [_thread_test_first(program, stmt)])
+    arms = list(_specializing_arms(program, body, thread_sets.all_threads(program)))
     if not arms:
         return replace(program, body=_without_budgets(program.body))
+    program = replace(program, body=body)
     _check_is_alone(program)
     changes = np.any([arm[1:] != arm[:-1] for arm in arms], axis=0)
     edges = [0, *(int(at) + 1 for at in np.flatnonzero(changes)), program.threads]
     roles = [range(*ends) for ends in itertools.pairwise(edges)]
     views = RoleViews(program, frozenset(roles))
     bodies = {role: body for role in roles if (body := views.body_of(role))}
+    if not bodies:
+        return replace(program, body=())
     names = {role: f"warps_{role.start // WARP}_to_{role.stop // WARP - 1}" for role in bodies}
     budgets = _budgets(bodies)
     schedule = WSSchedule(
@@ -54,6 +58,21 @@ def assign_roles(program: Program) -> Program:
         for role, body in bodies.items()
     )
     return replace(program, body=tuple(groups), schedule=schedule, by_hand=True)
+
+
+def _thread_test_first(program: Program, stmt: Stmt) -> Stmt:
+    """`if thread < 128 and k > 0` is a branch for some warps, with another inside it."""
+    if (
+        not isinstance(stmt, If)
+        or stmt.otherwise
+        or not isinstance(stmt.condition, scalar.tirx.And)
+    ):
+        return stmt
+    for outer, inner in itertools.permutations(scalar.operands(stmt.condition)):
+        on_thread = [program.thread in scalar.variables(test) for test in (outer, inner)]
+        if on_thread == [True, False] and any(map(is_collective, walk.walk(stmt.body))):
+            return If(outer, (replace(stmt, condition=inner),), where=stmt.where)
+    return stmt
 
 
 def _specializing_arms(program: Program, body: Body, threads: Threads) -> Iterator[Threads]:

@@ -116,7 +116,7 @@ def test_single_warps_take_their_own_rows(device):
                 T.reduce_sum(X[0, :], Y[0])
             elif warp == 1:
                 T.reduce_max(X[1, :], Y[1])
-            else:
+            elif T.get_block_binding() == 0 and warp == 2:
                 T.reduce_min(X[2, :], Y[2])
 
     x, y = integers(3, 40), torch.zeros(3)

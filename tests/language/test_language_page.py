@@ -7,10 +7,11 @@ import pytest
 import torch_tilescale.language as T
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
-PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("language", "clusters", "peers")}
+RESULTS = {"language": "c", "threads": "c", "clusters": "y", "peers": "y"}
+PAGES = {name: (DOCS / f"{name}.md").read_text() for name in RESULTS}
 
 
-@pytest.mark.parametrize(("page", "result"), [("language", "c"), ("clusters", "y"), ("peers", "y")])
+@pytest.mark.parametrize(("page", "result"), RESULTS.items())
 def test_the_code_runs(tmp_path, device, page, result):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     choice = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
@@ -20,5 +21,6 @@ def test_the_code_runs(tmp_path, device, page, result):
 
 
 def test_every_name_is_described():
-    names, text = [name for name in T.__all__ if not name.startswith("WS")], "".join(PAGES.values())
+    names = [name for name in T.__all__ if not name.startswith("WS")]
+    text = "".join([*PAGES.values(), (DOCS / "layouts.md").read_text()])
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
