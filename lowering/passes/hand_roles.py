@@ -17,6 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
     If,
     Program,
     RegisterBudget,
+    Stmt,
     Sync,
 )
 from torch_tilescale.lowering.machine import WARP, WARPGROUP_WARPS

@@ -46,7 +46,7 @@ def on_element(
     if not isinstance(dst, Element):
         raise mistake(f"T.atomic_{name} takes one element, such as X[i, j], and got {dst!r}.")
     _check_target(name, dst.buffer)
-    operands = () if name == "load" else (to_expr(value, dst.dtype),)
+    operands = [] if name == "load" else [to_expr(value, dst.dtype)]
     system = system or isinstance(dst.buffer, Everywhere)
     if system and operands and name != "store":
         if name != "add" or dst.dtype in HALF_FLOATS:

@@ -70,7 +70,7 @@ def isinf(x: Scalar) -> Any:
     return abs(x) == math.inf
 
 
-def isfinite(x: Scalar) -> Any:
+def isfinite(x: Any) -> Any:
     return abs(x) < math.inf
 
 

@@ -83,7 +83,7 @@ class PersistentTileScheduler:
         self._tile.store(worker_id)
         self._started = True
 
-    def valid(self) -> Value:
+    def valid(self) -> Any:
         return self._current() < math.prod(self._domain)
 
     def next_tile(self) -> None:
