@@ -3,10 +3,13 @@
 
 namespace ts {
 
+// Ends the kernel. Each one that works with peers defines this, as `fail` or as `trap`.
+template <typename Text> TS_DEVICE void give_up(Text message);
+
 // The one mapping to a peer: how many elements lie between a symmetric address and its namesake at
 // rank `peer`. The table has that distance in bytes for each rank from -1, which is this one.
 template <int Bytes> TS_DEVICE int64_t peer_distance(uint64_t table, int peer, int ranks) {
-  if (uint(peer + 1) > uint(ranks)) fail("a peer is out of range: it must be -1 or a rank of the group", "a remote access");
+  if (uint(peer + 1) > uint(ranks)) give_up("a peer is out of range: it must be -1 or a rank of the group");
   return table_entry(table, peer + 1) / Bytes;
 }
 
@@ -25,21 +28,24 @@ template <Until Test, typename T> TS_DEVICE bool has_reached(const T* address, T
 template <Until Test, typename T, typename Value> TS_DEVICE void wait_for(const T* address, Value expected, int milliseconds) {
   if (has_reached<Test>(address, T(expected))) return;
   for (const int64_t limit = nanoseconds() + milliseconds * 1000000ll; !has_reached<Test>(address, T(expected)); pause()) {
-    if (nanoseconds() > limit) fail("no signal came within TILESCALE_PEER_TIMEOUT", "a wait for a peer");
+    if (nanoseconds() > limit) give_up("no signal came within TILESCALE_PEER_TIMEOUT");
   }
 }
 
 TS_DEVICE int* word_of(uint64_t words, int64_t index) { return reinterpret_cast<int*>(words) + index; }
 
-// Each thread keeps four loads in flight, since one at a time would leave the link idle.
+// Each thread keeps four loads in flight, since one at a time would leave the link idle. Any
+// more unrolling would spill from the few registers that a producer's warps have.
 template <int Bytes> TS_DEVICE void copy_vectors(uchar* dst, const uchar* src, int count, int thread, int threads) {
   constexpr int kFlying = 4;
   int at = thread;
+#pragma unroll 1
   for (; at + (kFlying - 1) * threads < count; at += kFlying * threads) {
     __align__(16) uchar held[kFlying][Bytes];
     for (int i = 0; i < kFlying; ++i) copy_vector<Bytes>(held[i], src + int64_t(at) * Bytes + i * threads * Bytes);
     for (int i = 0; i < kFlying; ++i) copy_vector<Bytes>(dst + int64_t(at) * Bytes + i * threads * Bytes, held[i]);
   }
+#pragma unroll 1
   for (; at < count; at += threads) copy_vector<Bytes>(dst + int64_t(at) * Bytes, src + int64_t(at) * Bytes);
 }
 
@@ -48,6 +54,7 @@ template <typename T> TS_DEVICE void copy_run(T* dst, const T* src, int count, i
   constexpr int kWidth = 16 / sizeof(T);
   const int wide = is_aligned<16>(dst) && is_aligned<16>(src) ? count / kWidth : 0;
   copy_vectors<16>(reinterpret_cast<uchar*>(dst), reinterpret_cast<const uchar*>(src), wide, thread, threads);
+#pragma unroll 1
   for (int at = wide * kWidth + thread; at < count; at += threads) copy_vector<sizeof(T)>(dst + at, src + at);
 }
 

@@ -18,6 +18,7 @@ from torch_tilescale.lowering.errors import (
     TileScaleError,
 )
 from torch_tilescale.ops import attention as _attention  # noqa: F401
+from torch_tilescale.ops import collective as _collective  # noqa: F401
 from torch_tilescale.ops import gemm as _gemm  # noqa: F401
 from torch_tilescale.ops import grouped_gemm as _grouped_gemm  # noqa: F401
 from torch_tilescale.ops import linear_loss as _linear_loss  # noqa: F401

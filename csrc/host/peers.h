@@ -1,7 +1,7 @@
 // Twins of device/peers.cuh. The peers are other processes, and their memory is mapped into this one.
 #pragma once
 
-#include "base.h"
+#include "thread.h"
 
 namespace ts {
 
@@ -20,6 +20,7 @@ template <typename T> T atomic_add(T* address, T value);
 template <typename T> T atomic_add_system(T* address, T value) { return atomic_add(address, value); }
 
 TS_EXPORT int64_t nanoseconds();
+inline void trap(const char* message, const char* function) { fail(message, function); }
 TS_EXPORT void pause();
 
 }  // namespace ts

@@ -7,13 +7,24 @@ from torch_tilescale.lowering import peer_arguments
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import peers, scalar, walk
 from torch_tilescale.lowering.ir.bounds import Bounds
-from torch_tilescale.lowering.ir.nodes import AsyncLoad, Copy, If, Invoke, Program, Region, Stmt
+from torch_tilescale.lowering.ir.nodes import (
+    AsyncLoad,
+    Copy,
+    Gemm,
+    If,
+    Invoke,
+    Program,
+    Region,
+    Stmt,
+)
 from torch_tilescale.lowering.ir.peers import Gather, GroupSize, PeerUse
 from torch_tilescale.lowering.passes.bulk_copies import against_bulk
 from torch_tilescale.lowering.passes.check import regions_and_elements
 from torch_tilescale.lowering.passes.storage import Stored
 
 _NUMBERS = (peers.RANK, peers.RANKS, peers.PATIENCE)
+_GIVE_UP = 'template <typename Text> TS_DEVICE void ts::give_up(Text s) { ts::%s(s, "a kernel"); }'
+_ADVICE = "Use T.copy, which picks an instruction that fits."
 
 
 def works_with_peers(program: Program) -> bool:
@@ -52,10 +63,10 @@ def place_accesses(program: Program) -> Program:
     addresses = [peers.address_argument(peer_arguments.TABLE, name) for name in sorted(remote)]
     if use.gather:
         addresses.append(peers.address_argument(peer_arguments.COUNTERS, use.gather.inbox.name))
-    return replace(program, body=body, params=(*program.params, *_NUMBERS, *addresses))
-
-
-_ADVICE = "Use T.copy, which picks an instruction that fits."
+    has_products = any(isinstance(stmt, Gemm) for stmt in walk.walk(body))
+    sources = (_GIVE_UP % ("trap" if has_products else "fail"), *program.sources)
+    params = (*program.params, *_NUMBERS, *addresses)
+    return replace(program, body=body, params=params, sources=sources)
 
 
 def expose_to_peers(program: Program) -> Program:

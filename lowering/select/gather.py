@@ -60,7 +60,7 @@ class _Pieces:
         return scalar.cast((elements + (self.length - 1)) // self.length, "int32")
 
     def counter(self, index: Expr | int) -> Expr:
-        return scalar.call("handle", "ts::word_of", self._counters, index)
+        return scalar.call(scalar.pointer_to("int32"), "ts::word_of", self._counters, index)
 
     def index_of(self, slot: Expr, band: Expr) -> Expr:
         return 1 + slot * self.bands + band

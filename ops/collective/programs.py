@@ -1,0 +1,96 @@
+"""The GEMM, with its rows coming from the peers or going to them. The grid's last axis is the
+step round the ring, so at any time each rank sends to a different one."""
+
+from typing import Any
+
+import torch_tilescale.language as T
+from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.ops.gemm.problem import Variant
+from torch_tilescale.ops.gemm.tiles import Tile
+from torch_tilescale.ops.tensor_types import strided
+
+# Rows in the workspace are padded to 16 bytes.
+_RUN = 8
+_SUMMED_TILE = 4096
+
+
+def _weights(variant: Variant, depth: Any, columns: Any) -> tuple[Any, Any]:
+    return (columns, depth) if variant.transpose_b else (depth, columns)
+
+
+def _round_the_ring(ranks: Any, steps: Any) -> Any:
+    return (T.get_rank() + steps) % T.max(ranks, 1)
+
+
+def gather_program(variant: Variant, tile: Tile) -> Program:
+    """`c[r] = a of rank r @ b`. This rank's own rows come first, while the others travel."""
+    dtype = variant.dtype
+    ranks, M, N, K, P = T.dynamic("ranks, M, N, K, P")
+    B, C = strided("b", dtype, *_weights(variant, K, N)), strided("c", dtype, ranks, M, N)
+    A, Inbox = T.Tensor((M, P), dtype), T.Tensor((ranks - 1, M, P), dtype)
+
+    @T.prim_func
+    def all_gather_gemm(a: A, b: B, c: C, inbox: Inbox) -> None:
+        with T.Kernel(T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), ranks) as (m, n, step):
+            a_tile = T.alloc_shared((tile.m, tile.k), dtype)
+            b_tile = T.alloc_shared(_weights(variant, tile.k, tile.n), dtype)
+            acc = T.alloc_fragment((tile.m, tile.n), T.float32)
+            row, column = m * tile.m, n * tile.n
+            T.gather_from_peers(a, inbox)
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, tile.k)):
+                if step == 0:
+                    T.copy(a[row, k * tile.k], a_tile)
+                else:
+                    T.copy(inbox[step - 1, row, k * tile.k], a_tile)
+                T.copy(b[_weights(variant, k * tile.k, column)], b_tile)
+                T.gemm(a_tile, b_tile, acc, transpose_B=variant.transpose_b)
+            T.copy(acc, c[_round_the_ring(ranks, ranks - step), row, column])
+
+    return all_gather_gemm
+
+
+def scatter_program(variant: Variant, tile: Tile) -> Program:
+    """Rank `r`'s inbox gets `a[r] @ b`. This rank's own rows come last, while the others land."""
+    dtype = variant.dtype
+    ranks, M, N, K = T.dynamic("ranks, M, N, K")
+    A, B = strided("a", dtype, ranks, M, K), strided("b", dtype, *_weights(variant, K, N))
+    Inbox = T.Tensor((ranks, M, T.ceildiv(N, _RUN) * _RUN), dtype)
+
+    @T.prim_func
+    def gemm_scatter(a: A, b: B, inbox: Inbox) -> None:
+        with T.Kernel(T.ceildiv(M, tile.m), T.ceildiv(N, tile.n), ranks) as (m, n, step):
+            a_tile = T.alloc_shared((tile.m, tile.k), dtype)
+            b_tile = T.alloc_shared(_weights(variant, tile.k, tile.n), dtype)
+            acc = T.alloc_fragment((tile.m, tile.n), T.float32)
+            row, column, owner = m * tile.m, n * tile.n, _round_the_ring(ranks, step + 1)
+            T.clear(acc)
+            for k in T.Pipelined(T.ceildiv(K, tile.k)):
+                T.copy(a[owner, row, k * tile.k], a_tile)
+                T.copy(b[_weights(variant, k * tile.k, column)], b_tile)
+                T.gemm(a_tile, b_tile, acc, transpose_B=variant.transpose_b)
+            T.copy(acc, inbox[step, row, column], dst_pe=owner)
+
+    return gemm_scatter
+
+
+def sum_program(dtype: str) -> Program:
+    """Adds up the slots in float32 and in order, so a result's bits never change."""
+    ranks, runs = T.dynamic("ranks, runs")
+    rows = _SUMMED_TILE // _RUN
+
+    @T.prim_func
+    def sum_slots(
+        inbox: T.Tensor((ranks, runs, _RUN), dtype), c: T.Tensor((runs, _RUN), dtype)
+    ) -> None:
+        with T.Kernel(T.ceildiv(runs, rows)) as block:
+            part = T.alloc_fragment((rows, _RUN), dtype)
+            total = T.alloc_fragment((rows, _RUN), T.float32)
+            T.clear(total)
+            for slot in T.serial(ranks):
+                T.copy(inbox[slot, block * rows, 0], part)
+                for i, j in T.Parallel(rows, _RUN):
+                    total[i, j] += part[i, j]
+            T.copy(total, c[block * rows, 0])
+
+    return sum_slots

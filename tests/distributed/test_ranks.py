@@ -1,0 +1,192 @@
+"""Real processes reach each other's memory: shared files on the CPU, or all on one card."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed import mesh_programs
+from distributed import peer_programs as programs
+from language.harness import assert_equal, integers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import torch_tilescale as ts
+from torch_tilescale import distributed
+
+ops = torch.ops.tilescale
+
+
+def _symmetric(allocator, values):
+    return ts.tensor(values.shape, values.dtype, allocator=allocator).copy_(values)
+
+
+def copies(device):
+    rank, count, allocator = (
+        dist.get_rank(),
+        dist.get_world_size(),
+        ts.get_allocator(1 << 20, device),
+    )
+    for program, shape, source in [
+        (programs.fetch((24, 64), (4, 64), prefer_instruction="tma"), (24, 64), rank + 1),
+        (programs.fetch((45, 60), (8, 64)), (45, 60), rank + 1),
+        (programs.send((24, 64), (4, 64), "shared"), (24, 64), rank - 1),
+        (programs.send((21, 61), (8, 64), "fragment"), (21, 61), rank - 1),
+    ]:
+        values = integers(count, *shape).to(device)
+        x, ys = (
+            _symmetric(allocator, values[rank]),
+            ts.tensor(shape, "float32", None, allocator, True),
+        )
+        allocator.barrier()
+        ts.compile(program)(x, ys[rank])
+        allocator.barrier()
+        assert_equal(ys[rank], values[source % count])
+        assert_equal(ys[(rank + 1) % count], values[(source + 1) % count])
+    allocator.close()
+
+
+def signals(device):
+    rank, count, allocator = (
+        dist.get_rank(),
+        dist.get_world_size(),
+        ts.get_allocator(1 << 20, device),
+    )
+    values, inbox = integers(count, 1001).to(device), _symmetric(allocator, torch.zeros(1001))
+    flag, total, barrier = (
+        _symmetric(allocator, torch.zeros(n, dtype=torch.int32)) for n in (1, 1, 4)
+    )
+    handover, rounds = (ts.compile(p, -1) for p in (programs.handover(1001), programs.rounds(5)))
+    allocator.barrier()
+    time.sleep(0.2 * (rank == 1))
+    assert_equal(handover(values[rank], inbox, flag), 2 * values[rank - 1])
+    assert rounds(total, barrier).tolist() == [n * sum(range(count + 1)) for n in range(1, 6)]
+    allocator.close()
+    assert not barrier.any()
+
+
+def _operands(device, rows, k, n, call):
+    torch.manual_seed(call)
+    shapes = (rows, k), (n, k)
+    a, w = (integers(dist.get_world_size(), *s, dtype=torch.bfloat16).sign() for s in shapes)
+    return a.to(device), w.to(device)
+
+
+def overlapped_calls(device):
+    """The calls follow each other at once, each with other data, and one rank is always late."""
+    rank, count, checks = dist.get_rank(), dist.get_world_size(), []
+    for call in range(6):
+        time.sleep(0.1 * (rank == call % count))
+        a, w = _operands(device, 36 * count, 72, 40, call)
+        if call % 3:
+            got = ops.all_gather_gemm(a[rank], w[rank].T)
+            checks.append((got, a.flatten(0, 1) @ w[rank].T))
+        if call % 3 != 1:
+            got = ops.gemm_reduce_scatter(a[rank], w[rank].T)
+            checks.append((got, (a @ w.mT).sum(0).chunk(count)[rank]))
+    for got, wanted in checks:
+        assert_equal(got, wanted)
+
+
+def gradients(device):
+    rank, count = dist.get_rank(), dist.get_world_size()
+    x, up = _operands(device, 8, 16, 8, 0)
+    down, grad = _operands(device, 16, 8, 16, 1)[0], _operands(device, 8, 16, 8, 2)[0]
+    whole = [t.float().requires_grad_() for t in (x, up, down)]
+    wanted = (whole[0].flatten(0, 1) @ whole[1].mT @ whole[2].mT).sum(0).unflatten(0, (count, -1))
+    wanted.backward(grad.float())
+    own = [t[rank].clone().requires_grad_() for t in (x, up, down)]
+    out = ops.gemm_reduce_scatter(ops.all_gather_gemm(own[0], own[1].T), own[2].T)
+    out.backward(grad[rank])
+    for got, exact in zip(
+        [out, *(t.grad for t in own)], [wanted, *(t.grad for t in whole)], strict=True
+    ):
+        assert_equal(got, exact[rank])
+
+
+def meshes(device):
+    allocator, whole = ts.get_allocator(1 << 20, device), integers(37, 22).to(device)
+    for shape, placements in [
+        ((4,), [Shard(0)]),
+        ((2, 2), [Shard(1), Shard(0)]),
+        ((2, 2), [Shard(0), Shard(0)]),
+        ((2, 2), [Replicate(), Shard(1)]),
+    ]:
+        mesh = init_device_mesh(device, shape)
+        source = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+        shard, info = (
+            distributed.symmetric_shard(source, allocator),
+            distributed.mesh_info(source, (4, 8)),
+        )
+        collect, spread = (
+            mesh_programs.between(distributed.mesh_shape(mesh), info, shard.shape, collects)
+            for collects in (True, False)
+        )
+        allocator.barrier()
+        assert_equal(ts.compile(collect, out_idx=1)(shard), whole)
+        if placements == [Shard(0), Shard(0)]:
+            before = shard.clone()
+            allocator.barrier()
+            if dist.get_rank() == 3:
+                ts.compile(spread)(shard, 2 * whole)
+            allocator.barrier()
+            assert_equal(shard, 2 * before)
+    with pytest.raises(ts.ArgumentError, match="must be Shard or Replicate"):
+        distributed.mesh_info(DTensor.from_local(whole, mesh, [Partial(), Replicate()]), (4, 8))
+    allocator.close()
+
+
+def subgroups(device):
+    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+    rank, (a, w) = dist.get_rank(), _operands(device, 72, 72, 40, 0)
+    got = ops.all_gather_gemm(a[rank], w[rank].T, groups[rank % 2].group_name)
+    assert_equal(got, a[rank % 2 :: 2].flatten(0, 1) @ w[rank].T)
+    with pytest.raises(ts.ArgumentError, match="a process group that has this rank"):
+        ts.get_allocator(256, device, group=groups[1 - rank % 2])
+
+
+def unequal_heaps(device):
+    with pytest.raises(ts.ArgumentError, match="must allocate alike"):
+        ts.get_allocator(256 << dist.get_rank(), device)
+    return distributed.do_bench(lambda: time.sleep(0.01 * dist.get_rank()), 0, 2)
+
+
+@pytest.mark.parametrize("work", [copies, signals, overlapped_calls, gradients])
+def test_two_ranks(two_ranks, device, work):
+    two_ranks.run(work, device)
+
+
+@pytest.mark.parametrize("work", [copies, signals, overlapped_calls, meshes, subgroups])
+def test_four_ranks(four_ranks, device, work):
+    four_ranks.run(work, device)
+
+
+def test_ranks_that_disagree_all_hear_of_it(two_ranks, device):
+    first, second = two_ranks.run(unequal_heaps, device)
+    assert first == second >= 10
+
+
+def replays():
+    rank, count = dist.get_rank(), dist.get_world_size()
+    a, w = _operands("cuda", 512, 128, 256, 0)
+    x, weights, graph = a[rank].clone(), w[rank].T, torch.cuda.CUDAGraph()
+
+    def both():
+        return ops.all_gather_gemm(x, weights), ops.gemm_reduce_scatter(x, weights)
+
+    both()
+    with torch.cuda.graph(graph):
+        gathered, scattered = both()
+    ops.all_gather_gemm(x.repeat(8, 1), weights)  # The graph keeps the smaller workspace.
+    for call in range(1, 4):
+        a = _operands("cuda", 512, 128, 256, call)[0]
+        x.copy_(a[rank])
+        time.sleep(0.1 * (rank == call % count))
+        graph.replay()
+        assert_equal(gathered, a.flatten(0, 1) @ weights)
+        assert_equal(scattered, (a @ w.mT).sum(0).chunk(count)[rank])
+
+
+@pytest.mark.gpu
+def test_cuda_graphs(two_ranks):
+    two_ranks.run(replays)
