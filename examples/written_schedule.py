@@ -10,9 +10,18 @@ import torch_tilescale.language as T
 
 def schedule(depth: int) -> T.WSSchedule:
     sync = T.WSSync
-    load = [sync.producer_acquire("tiles"), "load_x", "load_w", sync.producer_commit("tiles")]
+    load: list[Any] = [
+        sync.producer_acquire("tiles"),
+        "load_x",
+        "load_w",
+        sync.producer_commit("tiles"),
+    ]
     # A slot is released one step late, so that its product can overlap the next.
-    multiply = [sync.consumer_wait("tiles"), "product", sync.consumer_release("tiles", delay=1)]
+    multiply: list[Any] = [
+        sync.consumer_wait("tiles"),
+        "product",
+        sync.consumer_release("tiles", delay=1),
+    ]
     return T.WSSchedule(
         num_warps=12,
         roles=[

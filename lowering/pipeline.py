@@ -48,6 +48,7 @@ from torch_tilescale.lowering.passes.slices import unslice_fragments
 from torch_tilescale.lowering.passes.storage import arrange_storage
 from torch_tilescale.lowering.passes.synchronize import synchronize
 from torch_tilescale.lowering.passes.target import check_target
+from torch_tilescale.lowering.passes.wide_loops import widen_loops
 from torch_tilescale.lowering.peer_arguments import PREFIX
 from torch_tilescale.lowering.printer import print_cuda
 from torch_tilescale.lowering.schedule.ranking import Ranker
@@ -98,6 +99,7 @@ ANALYSES: tuple[Pass, ...] = (
     classify_gemms,  # every gemm has an instruction, and a result in the type that it adds in
     expand_reducers,  # no two iterations of a parallel loop update one element of a fragment
     arrange_storage,  # buffers with a T.Layout are indexed in that order
+    widen_loops,  # a parallel loop that asks for it reads and writes tensors through fragments
     share_indexed_fragments,  # only parallel loops index a fragment of several elements
     unslice_fragments,  # tile operations take whole fragments
     split_operations,  # every operation has an id and its own guard

@@ -7,7 +7,7 @@ import functools
 import inspect
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -85,7 +85,7 @@ def measure_attention(
 def _seconds_to_build() -> dict[str, float]:
     """From the Python function to a cubin. Importing the language has already loaded TVM."""
     sizes = {"batch": 4, "heads": 16, "key_heads": 16, "length": 4096, "dim": 128}
-    builders = {
+    builders: dict[str, Callable[[], Any]] = {
         "GEMM": lambda: ts.compile(product(4096, 4096, 4096, False, True)),
         "flash attention": lambda: flash_attention.compile(**sizes),
     }

@@ -1,11 +1,12 @@
 """Lets statements outside T.Parallel use elements of a fragment, which other threads may hold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
+    Body,
     Buffer,
     ClusterReduce,
     Copy,
@@ -24,6 +25,7 @@ from torch_tilescale.lowering.passes.rewriting import (
     is_lone_value,
     moved,
     statements_outside_parallel,
+    with_loads,
 )
 from torch_tilescale.lowering.passes.variation import THREAD, Variation
 
@@ -45,35 +47,40 @@ def share_indexed_fragments(program: Program) -> Program:
         del new.buffers[name]
     body = walk.rename(program.body, {n: t for n, t in tiles.items() if n not in in_registers})
     program = replace(program, body=body, buffers=new.buffers)
-    variation = Variation(program)
+    return replace(program, body=_Lender(program, tiles).body(body))
 
-    def lend(stmt: Stmt) -> Sequence[Stmt]:
-        """Around the outermost loop or branch that can do with the copy."""
-        inner = statements_outside_parallel((stmt,))
-        names = sorted({name for s in inner for name in _indexed(program, s)})
-        is_whole = isinstance(stmt, (For, While)) or THREAD in variation.of(walk.expressions(stmt))
-        lent = [
-            n
-            for n in names
-            if (is_whole and _only_indexed(stmt, n)) or n in _indexed(program, stmt)
-        ]
-        pairs = [(program.buffers[name], tiles[name]) for name in lent]
-        before = [moved(fragment, tile, stmt) for fragment, tile in pairs]
-        after = []
-        for fragment, tile in pairs:
-            if _only_indexed(stmt, fragment.name):
-                (stmt,) = walk.rename((stmt,), {fragment.name: tile})
+
+class _Lender:
+    """Copies a fragment to its tile around the outermost statement that can do with the tile."""
+
+    def __init__(self, program: Program, tiles: Mapping[str, Buffer]) -> None:
+        self._program, self._tiles, self._variation = program, tiles, Variation(program)
+
+    def body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self._statement(stmt))
+
+    def _statement(self, stmt: Stmt) -> Sequence[Stmt]:
+        if isinstance(stmt, Parallel):
+            return [stmt]
+        before, after = [], []
+        for name in self._lent_for(stmt):
+            fragment, tile = self._program.buffers[name], self._tiles[name]
+            before.append(moved(fragment, tile, stmt))
+            if _only_indexed(stmt, name):
+                (stmt,) = walk.rename((stmt,), {name: tile})
                 after += [moved(tile, fragment, stmt)] * (tile.name in walk.writes([stmt]))
             else:
                 stmt = _with_heading_from(tile, fragment, stmt)
-        if len(lent) < len(names) or walk.children(stmt):
-            stmt = stmt if isinstance(stmt, Parallel) else walk.map_bodies(stmt, lend_each)
-        return as_one(stmt, [*before, stmt, *after]) if pairs else [stmt]
+        stmt = walk.map_bodies(stmt, self.body)
+        return as_one(stmt, [*before, stmt, *after]) if before else [stmt]
 
-    def lend_each(body: Sequence[Stmt]) -> tuple[Stmt, ...]:
-        return tuple(new for stmt in body for new in lend(stmt))
-
-    return replace(program, body=lend_each(body))
+    def _lent_for(self, stmt: Stmt) -> list[str]:
+        """A copy inside a loop would repeat, and none can stand where only some threads pass."""
+        names = set(_indexed(self._program, stmt))
+        if isinstance(stmt, (For, While)) or THREAD in self._variation.of(walk.expressions(stmt)):
+            for inner in statements_outside_parallel(walk.children(stmt)):
+                names |= {n for n in _indexed(self._program, inner) if _only_indexed(stmt, n)}
+        return sorted(names)
 
 
 def _is_looked_up(program: Program, copy: Copy) -> bool:
@@ -84,6 +91,7 @@ def _is_looked_up(program: Program, copy: Copy) -> bool:
         (copy.src.buffer.space, table.space) == ("global", "fragment")
         and copy.dst.is_whole
         and copy.id is None
+        and program.peers is None
         and not is_lone_value(table)
         and all(_only_indexed(stmt, table.name) for stmt in after)
         and table.name not in walk.touches(before) | walk.writes(after)
@@ -101,11 +109,8 @@ def _read_from_source(program: Program, copy: Copy) -> Program:
         position = [i for i, n in zip(old.indices, table.extents, strict=True) if n != 1]
         return scalar.cast(src.buffer.load(*src.element(position)), table.dtype)
 
-    def changed(stmt: Stmt) -> list[Stmt]:
-        return [walk.map_operands(stmt, lambda expr: scalar.rewrite(expr, scalar.Load, load))]
-
     rest = tuple(stmt for stmt in program.body if stmt is not copy)
-    return replace(program, body=walk.transform(rest, changed))
+    return replace(program, body=walk.transform(rest, lambda stmt: [with_loads(stmt, load)]))
 
 
 def _indexed(program: Program, stmt: Stmt) -> list[str]:
@@ -141,4 +146,4 @@ def _with_heading_from(tile: Buffer, fragment: Buffer, stmt: Stmt) -> Stmt:
     def load(old: Expr) -> Expr:
         return tile.load(*old.indices) if old.source.name == fragment.name else old
 
-    return walk.map_operands(stmt, lambda expr: scalar.rewrite(expr, scalar.Load, load))
+    return with_loads(stmt, load)

@@ -1,6 +1,6 @@
 """Turns the updates that a parallel loop makes to a reducer into a tile and its reduction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch_tilescale.lowering.errors import ProgramError
@@ -16,7 +16,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Store,
 )
 from torch_tilescale.lowering.ir.scalar import Expr
-from torch_tilescale.lowering.passes.rewriting import Additions, as_one
+from torch_tilescale.lowering.passes.rewriting import Additions, as_one, redirected
 from torch_tilescale.lowering.select.operators import combine, neutral
 
 
@@ -37,12 +37,13 @@ def expand_reducers(program: Program) -> Program:
             return [] if isinstance(stmt, Reducer) else [stmt]
         loop, before, after = stmt, [], []
         for reducer in (reducers[name] for name in sorted(walk.writes([loop]) & set(reducers))):
-            for update in _updates(loop, reducer.fragment):
+            for update in _updates(stmt, reducer.fragment):
+                _check_indices(loop, update)
                 shares = new.tile(reducer.fragment, loop.extents, "fragment", update)
                 start = identity(reducer.operator, shares.dtype)
                 before.append(Fill(shares.whole(), start, where=update.where))
                 after += _gathered(new, loop, update, shares, reducer)
-                loop = _redirected(loop, update, shares)
+                loop = redirected(loop, reducer.fragment, update.indices, shares)
         return as_one(stmt, [*before, loop, *after]) if before else [stmt]
 
     if not reducers:
@@ -56,38 +57,28 @@ def identity(operator: Operator, dtype: str) -> Expr:
     return neutral(numbers_only.get(operator, operator), dtype)
 
 
-def _updates(loop: Parallel, reducer: Buffer) -> list[Store]:
-    """One for each way of indexing. A store that does not read the element just sets it."""
-    found: list[Store] = []
+def _updates(loop: Parallel, reducer: Buffer) -> Iterator[Store]:
+    """One for each way of indexing. A store that does not read the reducer just sets it."""
+    seen: list[Store] = []
     for stmt in walk.walk(loop.body):
-        is_update = isinstance(stmt, Store) and reducer.name in walk.own_reads(stmt)
-        if is_update and isinstance(stmt, Store) and stmt.buffer is reducer:
-            found += [stmt] * (not any(_is_at(stmt.indices, other) for other in found))
-    return found
+        if isinstance(stmt, Store) and stmt.buffer is reducer:
+            is_new = not any(all(map(scalar.same, stmt.indices, s.indices)) for s in seen)
+            if is_new and reducer.name in walk.own_reads(stmt):
+                seen.append(stmt)
+                yield stmt
 
 
-def _is_at(indices: Sequence[Expr], update: Store) -> bool:
-    return all(map(scalar.same, indices, update.indices))
-
-
-def _redirected(loop: Parallel, update: Store, shares: Buffer) -> Parallel:
-    """Each iteration updates an element of its own."""
-
-    def load(old: Expr) -> Expr:
-        is_it = old.source.name == update.buffer.name and _is_at(old.indices, update)
-        return shares.load(*loop.axes) if is_it else old
-
-    def store(stmt: Stmt) -> list[Stmt]:
-        if (
-            isinstance(stmt, Store)
-            and stmt.buffer is update.buffer
-            and _is_at(stmt.indices, update)
-        ):
-            value = scalar.rewrite(stmt.value, scalar.Load, load)
-            return [replace(stmt, buffer=shares, indices=loop.axes, value=value)]
-        return [stmt]
-
-    return replace(loop, body=walk.transform(loop.body, store))
+def _check_indices(loop: Parallel, update: Store) -> None:
+    axes = set(loop.axes)
+    bound = axes | {stmt.var for stmt in walk.walk(loop.body) if hasattr(stmt, "var")}
+    for index in update.indices:
+        if index not in axes and (scalar.variables(index) & bound or scalar.loads(index)):
+            raise ProgramError(
+                f"Each index of the reducer {update.buffer.name} must be one of the loop's own, or "
+                "the same throughout the loop.",
+                update.where,
+                details="For other indices, use T.atomic_add on a shared tile.",
+            )
 
 
 def _gathered(
@@ -95,30 +86,15 @@ def _gathered(
 ) -> list[Stmt]:
     """Reduces along the axes that the index leaves out, and adds the rest to the reducer."""
     fragment, where, steps = reducer.fragment, update.where, list[Stmt]()
-    used = set().union(*map(scalar.variables, update.indices))
-    inner = {stmt.var for stmt in walk.walk(loop.body) if hasattr(stmt, "var")}
-    kept = [n if axis in used else 1 for axis, n in zip(loop.axes, loop.extents, strict=True)]
-    plain = all(
-        i in set(loop.axes) or not scalar.variables(i) & set(loop.axes) for i in update.indices
-    )
-    if used & inner or walk.loaded(update.indices) or not plain:
-        raise ProgramError(
-            f"Each index of the reducer {fragment.name} must be one of the loop's own, or the same "
-            "throughout the loop.",
-            where,
-            details="For other indices, use T.atomic_add on a shared tile.",
-        )
-    for dim in reversed([d for d, n in enumerate(kept) if n != loop.extents[d]]):
-        extents = (*shares.extents[:dim], 1, *shares.extents[dim + 1 :])
-        fewer = new.tile(fragment, extents, "fragment", update)
-        steps.append(
-            Reduce(shares.whole(), fewer.whole(), reducer.operator, dim, True, where=where)
-        )
-        shares = fewer
-    axes = new.axes(len(kept))
-    indices = tuple(
-        scalar.substitute(i, dict(zip(loop.axes, axes, strict=True))) for i in update.indices
-    )
-    total = combine(reducer.operator, fragment.load(*indices), shares.load(*axes))
+    for dim, axis in reversed(list(enumerate(loop.axes))):
+        if axis not in set(update.indices) and loop.extents[dim] > 1:
+            extents = (*shares.extents[:dim], 1, *shares.extents[dim + 1 :])
+            fewer = new.tile(fragment, extents, "fragment", update)
+            reduce = Reduce(shares.whole(), fewer.whole(), reducer.operator, dim, clear=True)
+            steps.append(replace(reduce, where=where))
+            shares = fewer
+    axes = dict(zip(loop.axes, new.axes(len(loop.axes)), strict=True))
+    indices = tuple(scalar.substitute(index, axes) for index in update.indices)
+    total = combine(reducer.operator, fragment.load(*indices), shares.load(*axes.values()))
     store = Store(fragment, indices, total, where=where)
-    return [*steps, Parallel(axes, tuple(kept), (store,), where=where)]
+    return [*steps, Parallel(tuple(axes.values()), shares.extents, (store,), where=where)]

@@ -17,7 +17,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Stmt,
     Store,
 )
-from torch_tilescale.lowering.ir.scalar import Var
+from torch_tilescale.lowering.ir.scalar import Expr, Var
 from torch_tilescale.lowering.schedule.outline import Space
 
 
@@ -69,6 +69,28 @@ class Additions:
 
 def moved(src: Buffer, dst: Buffer, stmt: Stmt) -> Copy:
     return Copy(src.whole(), dst.whole(), engine="sync", where=stmt.where)
+
+
+def redirected(loop: Parallel, buffer: Buffer, indices: Sequence[Expr], own: Buffer) -> Parallel:
+    """In place of that element of the buffer, each iteration uses its own element of `own`."""
+
+    def is_it(name: str, at: Sequence[Expr]) -> bool:
+        return name == buffer.name and all(map(scalar.same, at, indices))
+
+    def load(old: Expr) -> Expr:
+        return own.load(*loop.axes) if is_it(old.source.name, old.indices) else old
+
+    def changed(stmt: Stmt) -> list[Stmt]:
+        if isinstance(stmt, Store) and is_it(stmt.buffer.name, stmt.indices):
+            stmt = replace(stmt, buffer=own, indices=loop.axes)
+        return [with_loads(stmt, load)]
+
+    return replace(loop, body=walk.transform(loop.body, changed))
+
+
+def with_loads(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """Rewrites the loads that the statement makes itself."""
+    return walk.map_operands(stmt, lambda expr: scalar.rewrite(expr, scalar.Load, change))
 
 
 def is_lone_value(buffer: Buffer) -> bool:

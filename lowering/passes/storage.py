@@ -15,9 +15,11 @@ from torch_tilescale.lowering.ir.nodes import (
     Copy,
     Fill,
     Gemm,
+    Invoke,
     Parallel,
     Program,
     Reduce,
+    Region,
     Scan,
     Stmt,
     Store,
@@ -26,13 +28,13 @@ from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx
 from torch_tilescale.lowering.ir.show import show_value
 from torch_tilescale.lowering.layout.tables import is_one_to_one
 from torch_tilescale.lowering.layout.written import Unfit
-from torch_tilescale.lowering.passes.rewriting import Additions, as_one
+from torch_tilescale.lowering.passes.rewriting import Additions, as_one, with_loads
 
 _MOST_TABULATED = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class StorageOrder:
     """The element at `axes` lies at `indices` of a row-major array of `shape`."""
 
     axes: tuple[Var, ...]
@@ -48,10 +50,10 @@ class Stored(Stmt):
     """Declares the order of a buffer's elements, for the whole kernel."""
 
     buffer: Buffer
-    order: Order
+    order: StorageOrder
 
 
-def order_of(buffer: Buffer, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -> Order:
+def order_of(buffer: Buffer, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -> StorageOrder:
     """Raises Unfit unless each element gets a place of its own, which a tensor has room for."""
     sizes = dict(zip(axes, buffer.shape, strict=True))
     points = {axis: scalar.as_int(size) for axis, size in sizes.items()}
@@ -75,7 +77,7 @@ def order_of(buffer: Buffer, axes: tuple[Var, ...], indices: tuple[Expr, ...]) -
     shape = [sizes[i] if i in sizes else scalar.const(int(np.max(tables[i])) + 1) for i in indices]
     if buffer.space == "global" and not _equal(math.prod(shape), math.prod(buffer.shape)):
         raise Unfit(f"it needs an array of shape {show_value(tuple(shape))}, which is larger")
-    return Order(axes, indices, tuple(shape))
+    return StorageOrder(axes, indices, tuple(shape))
 
 
 def _equal(a: Expr, b: Expr) -> bool:
@@ -112,6 +114,8 @@ class _Arranger:
             return []
         if not (stored := [r for r in walk.regions(stmt) if r.buffer.name in self._declared]):
             return [stmt]
+        if isinstance(stmt, Invoke) and all(region.size == 1 for region in stored):
+            return [stmt]
         if isinstance(stmt, Fill) and stmt.dst.buffer.name not in walk.reads([stmt]):
             shape = stmt.dst.shape or (1,)
             axes = self._new.axes(len(shape))
@@ -147,7 +151,18 @@ class _Arranger:
                 return old
             return self._new.buffers[name].load(*self._place(name, list(old.indices)))
 
-        stmt = walk.map_operands(stmt, lambda expr: scalar.rewrite(expr, scalar.Load, load))
+        def address(arg: Expr | Region | str) -> Expr | Region | str:
+            if not isinstance(arg, Region) or (name := arg.buffer.name) not in self._declared:
+                return arg
+            origin = self._place(name, arg.origin)
+            return Region(self._new.buffers[name], origin, (1,) * len(origin))
+
+        stmt = with_loads(stmt, load)
+        if isinstance(stmt, Invoke):
+            written = tuple(
+                self._new.buffers[b.name] if b.name in self._declared else b for b in stmt.written
+            )
+            stmt = replace(stmt, args=tuple(map(address, stmt.args)), written=written)
         if isinstance(stmt, Store) and (name := stmt.buffer.name) in self._declared:
             indices = self._place(name, stmt.indices)
             stmt = replace(stmt, buffer=self._new.buffers[name], indices=indices)

@@ -306,3 +306,21 @@ def test_a_policy_that_the_threads_cannot_follow_gives_way(device):
     a, b, y = integers(64, 16, dtype=HALF), integers(16, 512, dtype=HALF), torch.zeros(64, 512)
     run(wide, device, a, b, y)
     assert_equal(y, a.float() @ b.float())
+
+
+def test_a_loop_with_a_width_moves_vectors(device):
+    rows = T.dynamic("rows")
+    Matrix = T.Tensor((rows, 100), HALF)
+
+    @T.prim_func
+    def blend(X: Matrix, Y: Matrix, Some: Matrix, Bias: T.Tensor(100, HALF)):
+        with T.Kernel(T.ceildiv(rows, 8)) as m:
+            for i, j in T.Parallel(8, 128, coalesced_width=4):
+                Y[m * 8 + i, j] += X[m * 8 + i, j] - X[m * 8 + i - 1, j] + Bias[j]
+                if X[m * 8 + i, j] > 0:
+                    Some[m * 8 + i, j] = 9
+
+    x, y, some, bias = (integers(*shape, dtype=HALF) for shape in [(11, 100)] * 3 + [(100,)])
+    expected = y + x.diff(dim=0, prepend=0 * x[:1]) + bias, some.masked_fill(x > 0, 9)
+    assert run(blend, device, x, y, some, bias).get_kernel_source().count("_vector<8>") >= 4
+    assert_equal(torch.stack([y, some]), torch.stack(expected))

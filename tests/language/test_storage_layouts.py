@@ -72,3 +72,16 @@ def test_an_order_must_fit(function, message):
         def kernel(X: T.Tensor((8, 8))):
             with T.Kernel(1):
                 T.annotate_layout({X: T.Layout(X.shape, function)})  # here
+
+
+def test_atomics_follow_an_order(device):
+    @T.prim_func
+    def raised(X: T.Tensor((4, 8), T.int32), Y: T.Tensor((4, 8), T.int32)):
+        with T.Kernel(1):
+            T.annotate_layout({Y: T.Layout(Y.shape, lambda i, j: (j, i))})
+            for i, j in T.Parallel(5, 9):
+                T.atomic_max(Y[i, j], X[i, j])
+
+    x, y = integers(4, 8, dtype=torch.int32), torch.full((4, 8), -2, dtype=torch.int32)
+    run(raised, device, x, y)
+    assert_equal(y.view(8, 4), x.T.clamp(min=-2))

@@ -17,7 +17,7 @@ from torch_tilescale.lowering.ir.nodes import Body, Buffer, For, Let, Parallel, 
 from torch_tilescale.lowering.layout.fragment import FragmentLayout
 from torch_tilescale.lowering.layout.written import Unfit, fit
 from torch_tilescale.lowering.machine import H100, WARP
-from torch_tilescale.lowering.passes.storage import Order, Stored, order_of
+from torch_tilescale.lowering.passes.storage import StorageOrder, Stored, order_of
 from torch_tilescale.lowering.schedule.model import MAX_WARPS
 
 _MAX_THREADS = MAX_WARPS * WARP
@@ -100,7 +100,7 @@ class Layout:
             raise mistake(f"T.Layout was given {forward_fn!r}; it takes a function of the indices.")
         self._forward = forward_fn
 
-    def _order(self, buffer: Buffer) -> Order | None:
+    def _order(self, buffer: Buffer) -> StorageOrder | None:
         if self._forward is None:
             return None
         axes = tuple(scalar.var(f"index{dim}") for dim in range(len(buffer.shape)))
