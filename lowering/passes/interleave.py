@@ -62,7 +62,9 @@ def _is_commit(stmt: Stmt) -> bool:
 
 def _steps(stmt: Stmt) -> int:
     """The length of an unrolled loop; 0 for any other statement."""
-    return scalar.as_int(stmt.stop) or 0 if isinstance(stmt, For) and stmt.kind == "unroll" else 0
+    if isinstance(stmt, For) and stmt.kind == "unroll":
+        return scalar.as_int(stmt.stop) or 0
+    return 0
 
 
 def _with_copies(gemm: For, pending: list[Stmt]) -> For:

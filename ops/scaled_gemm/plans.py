@@ -12,7 +12,6 @@ from torch_tilescale.ops.gemm.plans import example_layout
 from torch_tilescale.ops.planning import Operand, Product, Work, planned
 from torch_tilescale.ops.scaled_gemm import kernels, shapes
 from torch_tilescale.ops.scaled_gemm.variant import Scaling, Variant
-from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import dtype_name
 from torch_tilescale.runtime.targets import machine_of
 
@@ -36,8 +35,6 @@ def arrange(
     fast_accum: bool,
 ) -> Product:
     of_a, of_b = shapes.scalings(a, b, scale_a, scale_b, bias, out_dtype)
-    if not (machine := machine_of(a.device)).has_fp8:
-        raise ArgumentError(f"scaled_gemm: fp8 needs sm_89 or later; the target is {machine.arch}.")
     inputs = {
         "a": Operand.of(example_layout(a), flipped=False),
         "b": Operand.of(example_layout(b), flipped=True),
@@ -60,6 +57,7 @@ def arrange(
     )
     # Scales are too small a part of the traffic to change the choice.
     few = {f"scale_{x}_{size}": 1 for x in "ab" for size in ("steps", "blocks")}
+    machine = machine_of(a.device)
     is_wide = not machine.is_portable and kernels.wants_widest_tile(variant, m, n, k)
     among = kernels.is_widest if is_wide else None
     work = Work(kernels.family(variant, machine), {"M": m, "N": n, "K": k, **few}, "M", among)

@@ -9,6 +9,7 @@ from torch_tilescale.ops.gemm.shapes import has_shape
 from torch_tilescale.ops.planning import check_places
 from torch_tilescale.ops.scaled_gemm.variant import BLOCK, Scaling
 from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.targets import machine_of
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _WIDE = (torch.bfloat16, torch.float16, torch.float32)
@@ -24,6 +25,8 @@ def scalings(
 ) -> tuple[Scaling, Scaling]:
     """Raises ArgumentError for operands that the op does not take."""
     check_places("scaled_gemm", a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+    if not (machine := machine_of(a.device)).has_fp8:
+        raise _refusal(f"fp8 needs sm_89 or later; the target is {machine.arch}")
     for name, operand in (("a", a), ("b", b)):
         _check_dtype(name, operand.dtype, _FP8)
         if operand.dim() != 2:

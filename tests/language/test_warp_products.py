@@ -42,7 +42,9 @@ def test_wgmma_adds_16_bit_sums_in_float32(device):
     assert "wgmma_64x32" in kernel.get_kernel_source()
 
 
-@pytest.mark.parametrize(("dtype", "tile"), [(F32, (32, 16, 8)), (F64, (5, 12, 3))])
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [(F32, (32, 16, 8)), (F32, (1, 20, 5)), (F64, (5, 12, 3))]
+)
 def test_wide_floats_keep_their_precision(device, dtype, tile):
     a, b = torch.randn(40, 24, dtype=dtype), torch.randn(24, 20, dtype=dtype)
     kernel = ts.compile(matmul(tile, sizes=(40, 20, 24), types=[dtype] * 3), out_idx=2)

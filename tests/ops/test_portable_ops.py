@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from torch_tilescale import explain
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.lowering.machine import MACHINES
 from torch_tilescale.ops.attention import kernels as attention_kernels
@@ -76,10 +77,12 @@ def test_grouped_gemm(device, launched):
     assert_like(lambda a, b: ops.grouped_gemm(a, b, offs), reference, inputs)
 
 
-def test_fp8_is_refused(launched):
+def test_fp8_is_refused_and_left_to_torch(launched):
     a, scale = torch.ones(16, 32).to(torch.float8_e4m3fn), torch.ones(())
     with pytest.raises(ArgumentError, match="fp8 needs sm_89 or later; the target is sm_86"):
         ops.scaled_gemm(a, a.T, scale, scale)
+    report = explain(lambda a: torch._scaled_mm(a, a.T, scale, scale, out_dtype=torch.half), a)
+    assert report.declined[0].reason.startswith("fp8 needs sm_89")
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,9 @@ class Policy:
         for family in _families_of(candidate.offer.op):
             if family in self.disabled:
                 return f"the option disable names {family}"
-        if reason := self.why_not_on(candidate.device):
-            return reason
-        if candidate.offer.op == "scaled_gemm" and not targets.machine_of(candidate.device).has_fp8:
-            return "fp8 needs sm_89 or later"
-        return None if self.force else candidate.offer.why_slow
+        return self.why_not_on(candidate.device) or (
+            None if self.force else candidate.offer.why_slow
+        )
 
     def may_fuse(self, device: torch.device) -> bool:
         return {"gemm", "fusion"}.isdisjoint(self.disabled) and self.why_not_on(device) is None
