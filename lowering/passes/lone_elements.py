@@ -10,6 +10,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     ClusterReduce,
     Copy,
+    Fill,
     For,
     Gemm,
     Parallel,
@@ -32,6 +33,7 @@ from torch_tilescale.lowering.passes.variation import THREAD, Variation
 
 def share_indexed_fragments(program: Program) -> Program:
     """Such a fragment becomes a shared tile. One that must stay in registers lends a copy."""
+    program = _with_private_scalars(program)
     while tables := [s for s in program.body if isinstance(s, Copy) and _is_looked_up(program, s)]:
         program = _read_from_source(program, tables[0])
     outside = statements_outside_parallel(program.body)
@@ -81,6 +83,21 @@ class _Lender:
             for inner in statements_outside_parallel(walk.children(stmt)):
                 names |= {n for n in _indexed(self._program, inner) if _only_indexed(stmt, n)}
         return sorted(names)
+
+
+def _with_private_scalars(program: Program) -> Program:
+    """A fragment of one element that no tile operation needs is a variable of each thread."""
+    outside = list(statements_outside_parallel(program.body))
+    stored = {s.buffer for s in outside if isinstance(s, Store) and is_lone_value(s.buffer)}
+    needed = set(program.written_layouts)
+    for stmt in walk.walk(program.body):
+        if isinstance(stmt, (Parallel, ClusterReduce)):
+            needed |= walk.writes([stmt])
+        elif not isinstance(stmt, Fill):
+            needed |= {region.buffer.name for region in walk.regions(stmt)}
+    private = {b.name: replace(b, space="local") for b in stored if b.name not in needed}
+    body = walk.rename(program.body, private)
+    return replace(program, body=body, buffers={**program.buffers, **private})
 
 
 def _is_looked_up(program: Program, copy: Copy) -> bool:

@@ -324,3 +324,35 @@ def test_a_loop_with_a_width_moves_vectors(device):
     expected = y + x.diff(dim=0, prepend=0 * x[:1]) + bias, some.masked_fill(x > 0, 9)
     assert run(blend, device, x, y, some, bias).get_kernel_source().count("_vector<8>") >= 4
     assert_equal(torch.stack([y, some]), torch.stack(expected))
+
+
+def test_a_fragment_of_one_element_may_differ_between_threads(device):
+    @T.macro
+    def body(X, Y, tile):
+        own, thread = T.alloc_fragment(1, T.float32), T.get_thread_binding()
+        T.clear(own)
+        if thread < 40:
+            own[0] += X[0, thread]
+        Y[thread // 64, thread % 64] = own[0]
+
+    x, y, _ = on_square(body, device)
+    assert_equal(y.flatten()[:128], torch.cat([x[0, :40], torch.zeros(88)]))
+
+
+def test_a_role_converts_its_own_fragment(device):
+    @T.prim_func
+    def roles(X: T.Tensor((2, 16, 16)), Y: T.Tensor((2, 16, 16))):
+        with T.Kernel(1, threads=256):
+            tile, sums = T.alloc_fragment((16, 16), T.float32), T.alloc_fragment(16, T.float32)
+            with T.ws(0):
+                T.copy(X[0, 0, 0], tile)
+                T.reduce_sum(tile, sums)
+                for k in T.serial(2):
+                    for i, j in T.Parallel(16, 16):
+                        Y[k, i, j] = tile[i, j] - tile[j, i] + sums[(i + k) % 16]
+            with T.ws(1):
+                T.clear(X[1, :, :])
+
+    x, y = integers(2, 16, 16), torch.zeros(2, 16, 16)
+    run(roles, device, x, y)
+    assert_equal(y, torch.stack([x[0] - x[0].T + x[0].sum(1, True).roll(-k) for k in (0, 1)]))
