@@ -58,7 +58,25 @@ def assign_roles(program: Program) -> Program:
         Group(_without_budgets(body), id=names[role], where=program.where)
         for role, body in bodies.items()
     )
-    return replace(program, body=tuple(groups), schedule=schedule, by_hand=True)
+    return _with_own_fragments(
+        replace(program, body=tuple(groups), schedule=schedule, by_hand=True)
+    )
+
+
+def _with_own_fragments(program: Program) -> Program:
+    """A later pass may move a fragment to shared memory, where roles would race on one name."""
+    buffers, layouts, taken = dict(program.buffers), dict(program.written_layouts), set[str]()
+    roles: list[Stmt] = []
+    for role in program.body:
+        used = {name for name in walk.touches((role,)) if buffers[name].space == "fragment"}
+        own = {
+            name: replace(buffers[name], name=f"{name}.{role.id}") for name in sorted(used & taken)
+        }
+        buffers |= {buffer.name: buffer for buffer in own.values()}
+        layouts |= {own[name].name: layouts[name] for name in own if name in layouts}
+        roles += walk.rename((role,), own)
+        taken |= used
+    return replace(program, body=tuple(roles), buffers=buffers, written_layouts=layouts)
 
 
 def _thread_test_first(program: Program, stmt: Stmt) -> Stmt:

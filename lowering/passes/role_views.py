@@ -176,11 +176,9 @@ class RoleViews:
             for name in walk.own_reads(stmt)
         }
         used = [p for p, roles in self._runners.items() if role in roles and p not in unused]
-        while True:
-            needed = needed.union(*(self._reads[piece] for piece in used))
-            used = [piece for piece in unused if self._writes[piece] & needed]
-            if not used:
-                break
+        needed = needed.union(*map(self._reads.__getitem__, used))
+        while used := [piece for piece in unused if self._writes[piece] & needed]:
+            needed = needed.union(*map(self._reads.__getitem__, used))
             unused = [piece for piece in unused if piece not in used]
         self._runners.update({piece: self._runners[piece] - {role} for piece in unused})
 

@@ -124,6 +124,28 @@ def test_single_warps_take_their_own_rows(device):
     assert_equal(y, [x[0].sum(), x[1].max(), x[2].min()])
 
 
+def test_each_role_has_its_own_copy_of_a_fragment(device):
+    @T.prim_func
+    def pick(X: T.Tensor((2, 128)), Y: T.Tensor(2)):
+        with T.Kernel(1, threads=256):
+            row, filled = T.alloc_fragment(128, T.float32), T.alloc_barrier(256)
+
+            @T.macro
+            def work(group):
+                with T.ws(group):
+                    T.copy(X[group, :], row)
+                    T.barrier_arrive(filled)
+                    T.barrier_wait(filled, 0)
+                    Y[group] = row[5]
+
+            work(0)
+            work(1)
+
+    x, y = torch.arange(256.0).view(2, 128), torch.zeros(2)
+    run(pick, device, x, y)
+    assert_equal(y, x[:, 5])
+
+
 def test_mistakes():
     def no_such_group(X):
         with T.ws(3):  # here

@@ -6,7 +6,6 @@ from torch_tilescale.lowering.ir.nodes import (
     Body,
     If,
     Invoke,
-    Parallel,
     Signal,
     Stmt,
     TryCancel,
@@ -14,6 +13,7 @@ from torch_tilescale.lowering.ir.nodes import (
 from torch_tilescale.lowering.ir.scalar import Var
 from torch_tilescale.lowering.machine import WARP
 from torch_tilescale.lowering.passes.divergence import is_collective
+from torch_tilescale.lowering.passes.rewriting import outside_parallel
 
 
 def without_spare_lanes(body: Body, thread: Var, threads: int) -> Body:
@@ -21,15 +21,9 @@ def without_spare_lanes(body: Body, thread: Var, threads: int) -> Body:
     if threads % WARP == 0:
         return body
     is_real = scalar.equals(thread, 0) if threads == 1 else thread < threads
-
-    def guarded(stmt: Stmt) -> Stmt:
-        if _acts_alone(stmt):
-            return If(is_real, (stmt,), where=stmt.where)
-        if isinstance(stmt, Parallel):
-            return stmt
-        return walk.map_bodies(stmt, lambda inner: map(guarded, inner))
-
-    return tuple(map(guarded, body))
+    return outside_parallel(
+        body, lambda s: [If(is_real, (s,), where=s.where) if _acts_alone(s) else s]
+    )
 
 
 def _acts_alone(stmt: Stmt) -> bool:
