@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.peer_arguments import PREFIX
 from torch_tilescale.lowering.records import record
 from torch_tilescale.lowering.schedule.model import WSSchedule
@@ -90,7 +91,7 @@ class KernelSpec:
     `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
     `lines` leads from `source` back to the tile program. A `dependent` kernel waits for the one
     before it by itself, so it may be started early. One that works with peers needs a group of
-    from `ranks[0]` to `ranks[1]`.
+    from `ranks[0]` to `ranks[1]`. `foreign` are the lines that import or call CUDA text.
     """
 
     name: str
@@ -109,6 +110,7 @@ class KernelSpec:
     lines: SourceLines = ()
     dependent: bool = False
     ranks: tuple[int, int] | None = None
+    foreign: tuple[Location, ...] = ()
 
     @property
     def peer_arguments(self) -> list[str]:

@@ -160,6 +160,7 @@ def emit(program: Program) -> KernelSpec:
         name=program.name,
         source=source,
         lines=lines,
+        foreign=program.foreign,
         arch=program.arch,
         params=tuple(
             _parameter(program, p) for p in program.params if not p.name.startswith(PREFIX)

@@ -450,8 +450,9 @@ class Comment(Stmt):
 @dataclass(frozen=True, eq=False)
 class Program:
     """A kernel at any stage. Tracing fills the fields down to the schedule, and passes the rest.
-    `barriers` gives the arrival counts of the program's own mbarriers, and `sources` its own CUDA.
-    If it is specialized `by_hand`, it orders its roles itself."""
+    `barriers` gives the arrival counts of the program's own mbarriers, and `sources` its own CUDA,
+    which the `foreign` lines import or call. If it is specialized `by_hand`, it orders its roles
+    itself."""
 
     name: str
     params: tuple[Buffer | Var, ...]
@@ -467,6 +468,7 @@ class Program:
     blocks_per_sm: int | None = None
     barriers: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     sources: tuple[str, ...] = ()
+    foreign: tuple[Location, ...] = ()
     arch: str = H100.arch
     dependent_launch: DependentLaunch = "off"
     written_layouts: Mapping[str, tuple[FragmentLayout, Location | None]] = field(

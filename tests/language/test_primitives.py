@@ -134,6 +134,17 @@ def test_imported_cuda(device):
         assert_equal(x, expected)
 
 
+def test_cuda_that_does_not_compile():
+    def body(X):
+        T.import_source("__device__ float twice(float x) { return x + missing; }")  # here
+        X[0, 0] = T.call_extern(T.float32, "twice", X[0, 1])
+
+    kernel = compile_body(body)
+    for build in (kernel.get_cubin, lambda: kernel(torch.zeros(8, 8))):
+        with refused(r"(?s)does not compile: [^\n]*missing.*return x \+ missing"):
+            build()
+
+
 def test_mistakes():
     def uneven_loop(X):
         for _ in range(T.get_thread_binding()):

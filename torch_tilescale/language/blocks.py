@@ -38,7 +38,7 @@ class Kernel:
         self, *grid: Index, threads: int | Sequence[int] = 128, prelude: str | None = None
     ) -> None:
         if prelude:
-            current().sources.append(prelude)
+            current().use_cuda(prelude)
         if not 1 <= len(grid) <= 3:
             raise mistake(f"A grid has 1 to 3 dimensions, and this one has {len(grid)}.")
         shape = tuple(threads) if isinstance(threads, Sequence) else (threads,)

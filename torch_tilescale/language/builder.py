@@ -103,6 +103,7 @@ class Builder:
         self.made: list[Any] = []
         self.open_macros = 0
         self.sources: list[str] = []
+        self.foreign: list[Location] = []
         self.constant: Callable[[str], Any] | None = None
         self.declare: Callable[[str, Any], Any] | None = None
         self._begin_launch()
@@ -154,6 +155,7 @@ class Builder:
             blocks_per_sm=self.blocks_per_sm,
             barriers=self.barriers,
             sources=tuple(self.sources),
+            foreign=tuple(self.foreign),
             written_layouts=self.layouts,
             schedule=self.schedule,
             schedule_where=self.schedule_where,
@@ -167,6 +169,12 @@ class Builder:
         buffer = replace(registers(self.names.fresh(hint), dtype=dtype), where=here())
         self.buffers[buffer.name] = buffer
         return buffer
+
+    def use_cuda(self, source: str | None = None) -> None:
+        """This line calls CUDA text, or brings this `source`, which only a compiler can check."""
+        self.foreign += filter(None, [here()])
+        if source and source not in self.sources:
+            self.sources.append(source)
 
     def load(self, buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
         if (alias := self.aliases.get(buffer.name)) is None:

@@ -90,7 +90,7 @@ class PersistentTileScheduler:
         self._tile.store(self._current() + self._workers)
 
     @property
-    def current_iter(self) -> Value:
+    def current_iter(self) -> Any:
         return self._current() // self._workers
 
     @property

@@ -179,9 +179,8 @@ def import_source(source: str | None) -> None:
     """Puts CUDA text before the kernel."""
     if not isinstance(source, str | None):
         raise mistake(f"T.import_source was given {source!r}; it takes CUDA text.")
-    builder = current()
-    if source and source not in builder.sources:
-        builder.sources.append(source)
+    if source:
+        current().use_cuda(source)
 
 
 def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations = None) -> Any:
@@ -192,6 +191,7 @@ def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations =
     built_in = function[1].startswith("__") or function[1] in MATHS_FUNCTIONS
     if not (built_in or any(function[1] in source for source in current().sources)):
         raise mistake(f"Nothing defines {name}.", "Pass its text to T.import_source before this.")
+    current().use_cuda()
     pointers = [arg for arg in args if isinstance(arg, Pointer)]
     written = tuple(pointer.element.buffer for pointer in pointers if pointer.writes)
     operands = tuple(arg.element if isinstance(arg, Pointer) else to_expr(arg) for arg in args)

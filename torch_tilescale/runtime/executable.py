@@ -11,6 +11,7 @@ from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime.binding import Binding, Layout, bind, sizing_scalars
 from torch_tilescale.runtime.debugging import source_for_gpu
 from torch_tilescale.runtime.errors import ArgumentError
+from torch_tilescale.runtime.foreign_code import blaming_foreign_code
 from torch_tilescale.runtime.nvrtc import Cubin, cached_cubin
 from torch_tilescale.runtime.peers import Heap, with_peers
 from torch_tilescale.runtime.scalars import from_bits, to_bits
@@ -45,7 +46,8 @@ class Executable:
         built for a later `arch` than its own."""
         arch = arch or self.spec.arch
         if arch not in self._cubins:
-            self._cubins[arch] = cached_cubin(source_for_gpu(self.spec), arch)
+            with blaming_foreign_code(self.spec):
+                self._cubins[arch] = cached_cubin(source_for_gpu(self.spec), arch)
         return self._cubins[arch]
 
     def __call__(self, *values: object) -> None:
@@ -142,7 +144,8 @@ class Executable:
         from torch_tilescale.runtime.emulator.kernel import RESIDENT_CLUSTERS, EmulatedKernel
 
         if self._emulated is None:
-            self._emulated = EmulatedKernel(self.spec)
+            with blaming_foreign_code(self.spec):
+                self._emulated = EmulatedKernel(self.spec)
         blocks = self._launched_blocks(binding, RESIDENT_CLUSTERS * self.spec.cluster)
         return EmulatedLaunch(self._emulated, blocks, binding.args).run
 
