@@ -51,7 +51,8 @@ def with_line_directives(text: str, lines: SourceLines) -> str:
     directive, result = "", []
     for number, line in enumerate(text.split("\n")):
         if place := starts.get(number):
-            file = re.sub(r'[\\"]', r"\\\g<0>", place.file).replace("\n", r"\n")
+            # ptxas reads no escapes in a file's name.
+            file = re.sub(r'["\\\n]', "?", place.file)
             directive = f'#line {place.line} "{file}"\n'
         result.append(directive + line)
     return "\n".join(result)

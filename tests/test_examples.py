@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_tilescale as ts
+from torch_tilescale.runtime.nvrtc import cached_cubin
 
 FOLDER = pathlib.Path(__file__).parents[1] / "examples"
 BF16, FLOAT32, EXACT = 2**-7, 1e-5, 0
@@ -46,6 +47,15 @@ def test_an_example_matches_torch(device, name, small, large, options, tolerance
         assert got.shape == wanted.shape
         errors = (got.double() - wanted).norm(dim=-1)
         assert (errors <= tolerance * wanted.double().norm(dim=-1)).all()
+
+
+@pytest.mark.parametrize("name", ["int4_matmul", "mla_decode", "linear_attention"])
+def test_an_example_builds_with_no_spill_and_no_serialized_gemm(name):
+    example = importlib.import_module(f"examples.{name}")
+    (sizes,) = (small for case, small, *_ in CASES if case == name)
+    source = getattr(example, name).get_kernel_source(*example.inputs(*sizes, "cpu"))
+    cubin = cached_cubin(source, "sm_90a")
+    assert (cubin.spill_bytes, cubin.notices) == (0, ())
 
 
 def test_every_example_is_run_and_listed():

@@ -26,6 +26,11 @@ def test_a_page_runs_and_checks_itself(tmp_path, device, page):
     assert run_page(page, tmp_path, device)["x"].device.type == device
 
 
+def test_the_call_of_an_example_runs(tmp_path, capsys):
+    run_page("examples/README.md", tmp_path)
+    assert float(re.findall(r"tensor\(([\d.]+)", capsys.readouterr().out)[0]) < 2**-6
+
+
 def test_the_report_that_is_shown_is_the_real_one(tmp_path):
     report = run_page("docs/debugging.md", tmp_path)["report"].replace(f"{tmp_path}/", "")
     assert [f"{report}\n"] == blocks("docs/debugging.md", "text")

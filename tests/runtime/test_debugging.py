@@ -11,7 +11,10 @@ import torch
 import torch_tilescale as ts
 import torch_tilescale.language as T
 from examples import matmul
+from torch_tilescale.lowering.errors import Location
+from torch_tilescale.lowering.source_lines import with_line_directives
 from torch_tilescale.runtime.emulator import EmulatorDeadlock, EmulatorError
+from torch_tilescale.runtime.nvrtc import compile_cubin
 
 
 def report(program, *args, error=EmulatorError):
@@ -124,6 +127,12 @@ def test_the_ir_is_dumped_after_each_pass_even_from_a_warm_cache(tmp_path, monke
     assert "of acc: [" in dumped["infer_layouts.txt"]
     assert "wgmma_wait" in dumped["synchronize.txt"]
     assert dumped["kernel.cu"] == plain.get_kernel_source()
+
+
+def test_line_information_survives_any_path():
+    text = 'extern "C" __global__ void k(int* x) {\n*x = 1;\n}\n'
+    lines = ((1, Location('/é "odd\\ folder/k.py', 7, "k")),)
+    assert b"k.py" in compile_cubin(with_line_directives(text, lines), "sm_90a").binary
 
 
 def test_the_cubin_names_the_python_file_only_on_request(monkeypatch):
