@@ -25,6 +25,7 @@ GROUPS = {
     "programs": "Users' tile programs: the chosen schedule against the others",
     "plain": "A user's plain GEMM and attention against cuBLAS and cuDNN, and building them",
     "portable": "A plain GEMM by mma.sync and cp.async, against Triton with the same",
+    "collective": "Remote copies and overlapped products, as their own peer, against local ones",
     "unaligned": "A GEMM of odd width against Inductor",
     "host": "Host time of a direct call",
     "build": "Building and caching kernels, and memory",

@@ -34,7 +34,7 @@ from torch_tilescale.lowering.passes.meetings import check_meetings, hoist_meeti
 from torch_tilescale.lowering.passes.operations import split_operations
 from torch_tilescale.lowering.passes.outline import outline_of
 from torch_tilescale.lowering.passes.overlap import arrange_around_gemms
-from torch_tilescale.lowering.passes.peers import expose_to_peers, place_accesses
+from torch_tilescale.lowering.passes.peers import check_gather, expose_to_peers, place_accesses
 from torch_tilescale.lowering.passes.profile import MARKS
 from torch_tilescale.lowering.passes.reducers import expand_reducers
 from torch_tilescale.lowering.passes.resources import fit_resources
@@ -104,6 +104,7 @@ ANALYSES: tuple[Pass, ...] = (
     unslice_fragments,  # tile operations take whole fragments
     split_operations,  # every operation has an id and its own guard
     convert_conflicts,  # one layout serves all the uses of each fragment
+    check_gather,  # only copies, which wait for their tiles, read what the peers are sending
     classify_copies,  # every copy has an engine
 )
 SCHEDULING: tuple[Pass, ...] = (

@@ -15,6 +15,7 @@ from torch_tilescale.lowering.ir.nodes import (
     Invoke,
     Program,
     Region,
+    Signalling,
     Stmt,
 )
 from torch_tilescale.lowering.ir.peers import Gather, GroupSize, PeerUse
@@ -111,16 +112,22 @@ def _group_sizes(program: Program) -> tuple[int, int]:
 
 
 def _gather(program: Program) -> Gather | None:
-    gather, *others = [s for s in walk.walk(program.body) if isinstance(s, Gather)] or [None]
-    if gather is None:
-        return None
-    if others or gather not in program.body:
-        problem = "A kernel gathers once, directly in the body of `with T.Kernel(...)`."
-        raise ProgramError(problem, gather.where)
-    for stmt in walk.walk(program.body):
-        for problem in _misuses(stmt, gather.shard.name, gather.inbox.name):
-            raise ProgramError(f"While the gather runs, {problem}.", gather.where, stmt.where)
-    return gather
+    gathers = [stmt for stmt in walk.walk(program.body) if isinstance(stmt, Gather)]
+    for gather in gathers:
+        if gather is not gathers[0] or gather not in program.body:
+            problem = "A kernel gathers once, directly in the body of `with T.Kernel(...)`."
+            raise ProgramError(problem, gather.where)
+    return next(iter(gathers), None)
+
+
+def check_gather(program: Program) -> Program:
+    """It runs late, since a pass may have turned a copy into loads of elements."""
+    if program.peers and (gather := program.peers.gather):
+        for stmt in walk.walk(program.body):
+            bare = replace(stmt, exposed=()) if isinstance(stmt, (Invoke, Signalling)) else stmt
+            for problem in _misuses(bare, gather.shard.name, gather.inbox.name):
+                raise ProgramError(f"While the gather runs, {problem}.", gather.where, stmt.where)
+    return program
 
 
 def _misuses(stmt: Stmt, shard: str, inbox: str) -> Iterator[str]:
@@ -130,7 +137,7 @@ def _misuses(stmt: Stmt, shard: str, inbox: str) -> Iterator[str]:
         waits = (
             isinstance(stmt, Copy)
             and not peers.is_remote(stmt.src)
-            and (stmt.mask, stmt.src.extents[0]) == (None, 1)
+            and stmt.src.extents[0] == 1
             and inbox not in walk.loaded(walk.expressions(stmt))
         )
         if not waits:

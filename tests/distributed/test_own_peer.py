@@ -38,12 +38,15 @@ def test_each_kind_of_copy(heap, program, shape, instruction):
     assert instruction in kernel.get_kernel_source() and kernel.get_cubin()
 
 
-def test_a_remote_copy_is_a_producer(heap):
+@pytest.mark.parametrize(
+    ("target", "roles"), [("sm_90a", ["producer", "consumer"]), ("sm_80", ["worker"])]
+)
+def test_a_remote_copy_is_a_producer(heap, target, roles):
     a, b, c = (heap(integers(*s, dtype=torch.bfloat16)) for s in ((64, 256), (256, 64), (64, 64)))
-    kernel = ts.compile(programs.remote_product())
+    kernel = ts.compile(programs.remote_product(), target=target)
     kernel(a, b, c)
     assert_equal(c, a @ b)
-    assert [role.name for role in kernel.schedule.roles] == ["producer", "consumer"]
+    assert [role.name for role in kernel.schedule.roles] == roles
     assert [list(ring.buffers) for ring in kernel.schedule.pipelines] == [["a", "b"]]
 
 
@@ -160,6 +163,10 @@ def test_faults_at_run_time(heap, monkeypatch):
     for peer in (2, -2):
         with pytest.raises(ts.EmulatorError, match="a peer is out of range"):
             kernel(flag, peer)
+    with pytest.raises(ts.EmulatorError, match="barrier needs an entry for each rank"):
+        five = ts.get_allocator(1024, "cpu", group=distributed.loopback(5))
+        ts.compile(programs.rounds(1), -1)(*(ts.tensor(n, "int32", None, five) for n in (1, 4)))
+    five.close()
     monkeypatch.setenv("TILESCALE_PEER_TIMEOUT", "0.05")
     with pytest.raises(ts.EmulatorError, match="no signal came within"):
         kernel(flag, 1)

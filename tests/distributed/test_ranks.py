@@ -1,17 +1,30 @@
 """Real processes reach each other's memory: shared files on the CPU, or all on one card."""
 
+import copy
+import importlib
+import os
+import pathlib
+import subprocess
+import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from distributed import mesh_programs
 from distributed import peer_programs as programs
+from distributed.conftest import ONE_CARD
+from distributed.ranks import Ranks
 from language.harness import assert_equal, integers
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torch_tilescale as ts
+from benchmarks import across_gpus
+from benchmarks.checks import count_calls
 from torch_tilescale import distributed
 
 ops = torch.ops.tilescale
@@ -136,6 +149,19 @@ def meshes(device):
     allocator.close()
 
 
+def portable(device):
+    with mock.patch.dict(os.environ, TILESCALE_TARGET="sm_80"), torch.inference_mode():
+        overlapped_calls(device)
+    rank, allocator = dist.get_rank(), ts.get_allocator(1 << 17, device)
+    a, b = _operands(device, 64, 256, 64, 0)
+    own, c = _symmetric(allocator, a[rank]), ts.tensor((64, 64), a.dtype, allocator=allocator)
+    allocator.barrier()
+    program = ts.compile(programs.remote_product(), target="sm_80")
+    program(own, b[rank].T.contiguous(), c)
+    allocator.close()
+    assert_equal(c, a[rank] @ b[rank - 1].T)
+
+
 def subgroups(device):
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
     rank, (a, w) = dist.get_rank(), _operands(device, 72, 72, 40, 0)
@@ -145,18 +171,54 @@ def subgroups(device):
         ts.get_allocator(256, device, group=groups[1 - rank % 2])
 
 
+def sequence_parallelism(device):
+    rank, mesh = dist.get_rank(), init_device_mesh(device, (2,))
+    model = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 32, bias=False)).to(device)
+    exact, x = copy.deepcopy(model), torch.randn(3, 16, 32).to(device).requires_grad_()
+    plan = {
+        "0": ColwiseParallel(input_layouts=Shard(1)),
+        "2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    parallel = parallelize_module(model.bfloat16(), mesh, plan)
+    compiled = torch.compile(parallel, backend="tilescale", options={"overlap_collectives": True})
+    own = x.detach().chunk(2, 1)[rank].bfloat16().contiguous().requires_grad_()
+    for forward, tokens in ((compiled, own), (exact, x)):
+        forward(tokens).square().sum().backward()
+    pairs = [(own.grad, x.grad.chunk(2, 1)[rank])]
+    for ours, theirs in zip(parallel.parameters(), exact.parameters(), strict=True):
+        wanted = distribute_tensor(theirs.grad, mesh, ours.placements, src_data_rank=None)
+        pairs.append((ours.grad.to_local(), wanted.to_local()))
+    for got, wanted in pairs:
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
+    names = "_all_gather_gemm", "gemm_reduce_scatter"
+    assert count_calls(lambda: compiled(own).sum().backward(), names) == [2, 2]
+
+
+def examples(device):
+    for name in ("remote_copy", "parallel_mlp", "summa"):
+        importlib.import_module(f"examples.distributed.{name}").main(device)
+
+
+def the_benchmark():
+    across_gpus.ROUNDS = across_gpus.CALLS = 1
+    names = "all_gather_gemm", "gemm_reduce_scatter"
+    return [[*across_gpus.measure(op, 72, 40, 72, "cpu").peers] for op in names]
+
+
 def unequal_heaps(device):
     with pytest.raises(ts.ArgumentError, match="must allocate alike"):
         ts.get_allocator(256 << dist.get_rank(), device)
     return distributed.do_bench(lambda: time.sleep(0.01 * dist.get_rank()), 0, 2)
 
 
-@pytest.mark.parametrize("work", [copies, signals, overlapped_calls, gradients])
+@pytest.mark.parametrize(
+    "work", [copies, signals, portable, overlapped_calls, gradients, sequence_parallelism, examples]
+)
 def test_two_ranks(two_ranks, device, work):
     two_ranks.run(work, device)
 
 
-@pytest.mark.parametrize("work", [copies, signals, overlapped_calls, meshes, subgroups])
+@pytest.mark.parametrize("work", [signals, overlapped_calls, meshes, subgroups, examples])
 def test_four_ranks(four_ranks, device, work):
     four_ranks.run(work, device)
 
@@ -164,6 +226,10 @@ def test_four_ranks(four_ranks, device, work):
 def test_ranks_that_disagree_all_hear_of_it(two_ranks, device):
     first, second = two_ranks.run(unequal_heaps, device)
     assert first == second >= 10
+
+
+def test_the_benchmark_checks_and_times(two_ranks):
+    assert two_ranks.run(the_benchmark) == [[["NCCL and cuBLAS"]] * 2] * 2
 
 
 def replays():
@@ -190,3 +256,27 @@ def replays():
 @pytest.mark.gpu
 def test_cuda_graphs(two_ranks):
     two_ranks.run(replays)
+
+
+def one_rank_is_missing(device):
+    a, w = _operands(device, 72, 72, 40, 0)
+    ops.all_gather_gemm(a[0], w[0].T).cpu()
+    if dist.get_rank() == 0:
+        os.environ["TILESCALE_PEER_TIMEOUT"] = "1"
+        ops.all_gather_gemm(a[0], w[0].T).cpu()
+
+
+@pytest.mark.gpu
+def test_a_wait_on_a_gpu_ends():
+    with Ranks(2, ONE_CARD) as ranks:  # The first loses its context.
+        first, second = ranks.outcomes(one_rank_is_missing, "cuda")
+    assert "assert" in first.message and second is None
+
+
+def test_an_example_starts_with_torchrun():
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, *launch.split(), "-m", "examples.distributed.remote_copy"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    root = pathlib.Path(__file__).parents[2]
+    output = subprocess.check_output(command, cwd=root, env=environment, text=True, timeout=600)
+    assert output.count("has the right answer") == 2

@@ -6,6 +6,8 @@ from language.harness import assert_equal, integers, refused
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
+from benchmarks import timing
+from benchmarks.groups import collective as benchmark
 from torch_tilescale.distributed import loopback
 from torch_tilescale.lowering.machine import H100
 from torch_tilescale.ops.collective import kernels
@@ -61,17 +63,25 @@ def test_it_keeps_the_plain_gemms_schedule(kind):
 @pytest.mark.parametrize("name", ["all_gather_gemm", "gemm_reduce_scatter"])
 def test_the_registration(device, name):
     a, w = (_signs(*shape, device=device).requires_grad_() for shape in ((8, 16), (24, 16)))
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(getattr(ops, name), (a, w.T, loopback(2)), test_utils=checks)
+    torch.library.opcheck(getattr(ops, name), (a, w.T, loopback(2)))
 
 
 def test_the_workspace_is_one_operand_and_is_reused(device):
-    group, b = loopback(5), _signs(24, 16, device=device).T
-    for rows in (10, 40, 20):
+    group, b, before = loopback(5), _signs(24, 16, device=device).T, set(peers.open_heaps)
+    heaps = []
+    for rows in (10, 400, 20):
         ops.all_gather_gemm(_signs(rows, 16, device=device), b, group)
-        heap, *others = (h for h in peers.open_heaps if h.group == group and h.size)
-    assert not others or device == "cuda"  # That run also finds the emulator's.
-    assert heap.size - (heap.counters - heap.table) - 4 * 4096 == 4 * 40 * 16 * 2
+        heaps += set(peers.open_heaps) - before
+    assert len(heaps) == 3 and heaps[0] is not heaps[1] is heaps[2]
+    assert heaps[1].size - heaps[0].size == 4 * (400 - 10) * 16 * 2
+
+
+def test_the_benchmark_checks_and_times(monkeypatch):
+    monkeypatch.setattr(timing, "compare", lambda contenders, _: dict.fromkeys(contenders, 1.0))
+    results = [*benchmark.measure_copy("copy", (70, 136), (64, 128), "cpu")]
+    for op in ("all_gather_gemm", "gemm_reduce_scatter"):
+        results += benchmark.measure_product(op, op, 2, 72, 40, 72, "cpu")
+    assert [result.ratio for result in results] == [1.0] * 4
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Torch's symmetric memory, and the names of its process groups."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -22,4 +23,10 @@ def symmetric_bytes(
 
 def group_named(name: str) -> Any:
     """Raises RuntimeError if there is none."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type, attr-defined]
+
+
+def fused_products() -> Any:
+    """The namespace of torch's own overlapped ops, for the benchmark."""
+    importlib.import_module("torch.distributed._symmetric_memory")
+    return torch.ops.symm_mem

@@ -9,6 +9,7 @@ from torch import fx
 from torch_tilescale._torch_private import inductor
 from torch_tilescale.backend import matchers, report
 from torch_tilescale.backend.candidate import Call, Candidate
+from torch_tilescale.backend.collectives import overlap_collectives
 from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.prebuilding import Kernels
@@ -25,6 +26,7 @@ def take_operations(graph: fx.Graph, policy: Policy) -> None:
     _register_lowerings()
     backward = any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
     drop_unread_gradients(graph)
+    overlap_collectives(graph, policy)
     fuse_products(graph, policy)
     kernels = Kernels()
     for candidate in matchers.candidates(graph):

@@ -23,7 +23,8 @@ class Policy:
     `assume_hopper` decides for CPU tensors as if they were on an H100. `timed_candidates` is how
     many kernels to time for each operation, or 0 to choose by estimate. `disabled` names the
     families that are left to Inductor. `portable` takes GPUs that the kernels are not tuned for,
-    and `target` is the machine that the environment forces.
+    and `target` is the machine that the environment forces. `overlap_collectives` joins products
+    with their all-gathers and reduce-scatters.
     """
 
     force: bool = False
@@ -33,6 +34,7 @@ class Policy:
     disabled: tuple[str, ...] = ()
     portable: bool = False
     target: str | None = None
+    overlap_collectives: bool = False
 
     @classmethod
     def from_options(
@@ -53,6 +55,7 @@ class Policy:
             raise ValueError(f"TILESCALE_EMULATE is {setting!r}; it must be 0 or 1.")
         emulate, forced = setting == "1", targets.forced_machine()
         policy = cls(force or emulate, emulate, timed_candidates=timed, disabled=disabled)
+        policy = replace(policy, overlap_collectives=_flag(rest, "overlap_collectives"))
         return replace(policy, portable=portable, target=forced.arch if forced else None), rest
 
     def why_left(self, candidate: Candidate) -> str | None:

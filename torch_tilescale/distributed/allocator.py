@@ -69,9 +69,9 @@ class Allocator:
             )
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
         # A view would share its version with the whole heap, and autograd would see false writes.
-        offset = start // dtype.itemsize
+        place = start // dtype.itemsize, shape, torch.empty(shape, device="meta").stride()
         return [
-            view.new_empty(0, dtype=dtype).set_(view.untyped_storage(), offset, shape)
+            view.new_empty(0, dtype=dtype).set_(view.untyped_storage(), *place)
             for view in self._views
         ]
 

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from torch_tilescale.runtime.errors import ArgumentError
-from torch_tilescale.runtime.executable import Executable, dtype_name, layout_of
+from torch_tilescale.runtime.executable import Executable, dtype_name
 from torch_tilescale.runtime.family import Family
-from torch_tilescale.runtime.scalars import to_bits
 from torch_tilescale.runtime.targets import machine_of
 
 if TYPE_CHECKING:
@@ -38,11 +37,7 @@ def _on_flag(name: str, flag: torch.Tensor, value: int, stream: torch.cuda.Strea
     if not isinstance(flag, torch.Tensor) or flag.numel() != 1 or flag.dtype not in _FLAG_TYPES:
         raise ArgumentError(f"{name}: the signal must be a tensor of one integer of 32 or 64 bits.")
     with contextlib.nullcontext() if stream is None else stream:
-        # A peer's flag may be named for its GPU, and is reached from this one.
-        device = torch.device("cuda", torch.cuda.current_device()) if flag.is_cuda else flag.device
-        kernel, flag = _kernel(name, device, dtype_name(flag.dtype)), flag.view(1)
-        word = to_bits(f"{name}: signal", value, dtype_name(flag.dtype))
-        kernel.prepare(device, {"flag": layout_of(flag)})((flag.data_ptr(), word))
+        _kernel(name, flag.device, dtype_name(flag.dtype))(flag.view(1), value)
 
 
 def set_signal(

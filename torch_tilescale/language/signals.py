@@ -13,7 +13,7 @@ from torch_tilescale.language.primitives import Pointer, invoke, sync_threads
 from torch_tilescale.language.remote import Peer, at_peer, is_here
 from torch_tilescale.language.values import Scalar, Value, to_expr
 from torch_tilescale.lowering.ir import peers, scalar
-from torch_tilescale.lowering.ir.nodes import Assert, If, Invoke, Order
+from torch_tilescale.lowering.ir.nodes import If, Invoke, Order
 from torch_tilescale.lowering.peer_arguments import MAX_RANKS
 
 _SCOPES = ("cta", "gpu", "sys")
@@ -188,7 +188,8 @@ def _meet(barrier: object, ordered: bool) -> None:
     spans = zip(first.indices, buffer.shape, strict=True)
     tests = [test for index, size in spans for test in (index >= 0, index < size)]
     has_room = scalar.all_of([*tests, start + peers.RANKS <= buffer.shape[-1]])
-    current().emit(Assert(has_room, f"{buffer.name} needs an entry for each rank"))
+    give_up = Invoke("ts::give_up", (f"{buffer.name} needs an entry for each rank",), "extern")
+    current().emit(If(scalar.tirx.Not(has_room), (give_up,)))
 
     def with_one_peer(step: Value) -> None:
         entry = Element(buffer, (*outer, start + step.expr))

@@ -95,10 +95,11 @@ def _place(spec: KernelSpec, heaps: Mapping[str, Heap], usual: Heap | None) -> t
         rank, count = dist.get_rank(), dist.get_world_size()
     else:
         rank, count = 0, 1
+    assert spec.ranks
     least, most = spec.ranks
     if not least <= count <= most:
-        needed = f"has a mesh of {most}" if least == most else f"reaches rank {least - 1}"
-        needed = needed if count < least or least == most else f"works with at most {most}"
+        needed = f"reaches rank {least - 1}" if count < least else f"works with at most {most}"
+        needed = f"has a mesh of {most}" if least == most else needed
         raise ArgumentError(f"{spec.name} {needed}, and its group has {count} ranks.")
     return rank, count
 

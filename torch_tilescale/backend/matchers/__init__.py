@@ -6,6 +6,7 @@ from torch import fx
 
 from torch_tilescale.backend.candidate import Candidate
 from torch_tilescale.backend.matchers import (
+    collective,
     decomposed_gemm,
     fused_gemm,
     gemm,
@@ -26,6 +27,7 @@ MATCHERS: Matchers = (
     gemm.match,
     fused_gemm.match,
     decomposed_gemm.match,
+    collective.match,
     grouped_gemm.match,
     scaled_gemm.match,
     other_products.match,
