@@ -119,6 +119,9 @@ def test_a_kernel_that_is_no_op_breaks_the_graph_and_still_runs():
     jitted = ts.jit(double)
     compiled = torch.compile(lambda x: jitted(x + y) + 1, backend="eager")
     torch.testing.assert_close(compiled(x), 2 * (x + y) + 1)
+    for kernel in (jitted, jitted.compile(x)):
+        with pytest.raises(RuntimeError, match=r"see torch_tilescale\.custom_op"):
+            torch.compile(lambda f, x: f(x), backend="eager", fullgraph=True)(kernel, x)
 
 
 def double(x, block=4):

@@ -14,6 +14,7 @@ from torch_tilescale._torch_private.calls import (
     only_backend_remains,
     pause_gpu,
     raw_stream_getter,
+    stop_dynamo,
 )
 from torch_tilescale._torch_private.tracing import (
     depends_on_data,
@@ -45,4 +46,5 @@ __all__ = [
     "only_backend_remains",
     "pause_gpu",
     "raw_stream_getter",
+    "stop_dynamo",
 ]

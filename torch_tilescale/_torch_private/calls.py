@@ -80,6 +80,12 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def stop_dynamo(reason: str) -> None:
+    """Break the graph here, if Dynamo is tracing a caller. With `fullgraph`, it shows `reason`."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -14,7 +14,7 @@ from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS
 from torch_tilescale.runtime.jit import Bound, Jitted
-from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.kernel import NOT_AN_OP, Kernel
 from torch_tilescale.runtime.trials import AutotuneResult, Config, Trial
 
 _PASS_CONFIGS = "pass_configs"
@@ -73,6 +73,7 @@ class Tuned:
         return self if instance is None else Bound(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        _torch_private.stop_dynamo(NOT_AN_OP)
         kernel, values = self._launch(*args, **kwargs)
         return kernel(*values.values()) if self._jitted._eager else kernel
 

@@ -19,7 +19,7 @@ from torch_tilescale.runtime.compiling import compile
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import MAX_PLANS
 from torch_tilescale.runtime.interface import Interface
-from torch_tilescale.runtime.kernel import Kernel
+from torch_tilescale.runtime.kernel import NOT_AN_OP, Kernel
 from torch_tilescale.runtime.ranks import Ranks
 
 _Made = TypeVar("_Made")
@@ -75,6 +75,7 @@ class Jitted:
         return Bound(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        _torch_private.stop_dynamo(NOT_AN_OP)
         kernel, values = self._launch(*args, **kwargs)
         return kernel(*values.values()) if self._eager else kernel
 

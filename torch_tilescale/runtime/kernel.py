@@ -20,6 +20,8 @@ from torch_tilescale.runtime.peers import Heap
 from torch_tilescale.runtime.profiler import Profiler
 from torch_tilescale.runtime.variants import Variants
 
+NOT_AN_OP = "A tile kernel joins a graph only as an op: see torch_tilescale.custom_op."
+
 _Path = str | os.PathLike[str]
 
 
@@ -46,6 +48,7 @@ class Kernel:
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
     def __call__(self, *args: object) -> Any:
+        _torch_private.stop_dynamo(NOT_AN_OP)
         key = self._key(args)
         if plan := self._plans.get(key):
             values = plan.complete(args)
