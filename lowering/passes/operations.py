@@ -59,7 +59,6 @@ class _Splitter:
     def __init__(self, program: Program) -> None:
         self.buffers = dict(program.buffers)
         self._bounds, self._thread = Bounds(program), program.thread
-        self._written_layouts = program.written_layouts
         places: dict[str, Location | None] = {WSScope.ROOT: program.where}
         for stmt in walk.walk(program.body):
             if stmt.id in places:
@@ -100,9 +99,7 @@ class _Splitter:
             steps += self._scan_in_registers(stmt)
         elif isinstance(stmt, Reduce):
             steps += self._reduce_in_registers(stmt)
-        elif isinstance(stmt, Copy) and (
-            self._may_overlap(stmt.src, stmt.dst) or self._changes_layout(stmt)
-        ):
+        elif isinstance(stmt, Copy) and self._may_overlap(stmt.src, stmt.dst):
             tile = staged(stmt.src, stmt.src.shape, stmt.src.buffer.dtype)
             steps.append(replace(stmt, src=tile, engine="sync", id=None))
         if len(steps) > 1:
@@ -130,10 +127,6 @@ class _Splitter:
         if scan.dim is not None:
             yield replace(scan, src=tile, dst=tile, id=None)
         yield from _moved(tile, scan.dst, scan)
-
-    def _changes_layout(self, copy: Copy) -> bool:
-        ends = (self._written_layouts.get(region.buffer.name) for region in (copy.src, copy.dst))
-        return len({end[0].squeezed().merged() for end in ends if end}) > 1
 
     def _may_overlap(self, a: Region, b: Region) -> bool:
         a, b = at_home(a), at_home(b)  # A peer may be this rank.
