@@ -9,14 +9,12 @@ from torch import Tensor
 from torch_tilescale.distributed.groups import group_of
 from torch_tilescale.lowering.launch import ALIGNMENT, KernelSpec
 from torch_tilescale.ops.collective import kernels, shapes, workspace
+from torch_tilescale.ops.collective.shapes import RUN
 from torch_tilescale.ops.gemm import plans
 from torch_tilescale.ops.gemm.problem import Problem, Variant
 from torch_tilescale.ops.planning import Operand
 from torch_tilescale.runtime.executable import dtype_name, layout_of
 from torch_tilescale.runtime.targets import machine_of
-
-# Of 16-bit elements.
-_RUN = ALIGNMENT // 2
 
 
 def _readable(matrices: Tensor, flipped: bool | None = None) -> Tensor:
@@ -29,7 +27,7 @@ def _readable(matrices: Tensor, flipped: bool | None = None) -> Tensor:
 def _problem(kind: kernels.Kind, ranks: int, m: int, b: Tensor) -> Problem:
     (k, n), flipped = map(plans.example, b.shape), Operand.of(plans.example_layout(b)).flipped
     variant = Variant(
-        dtype_name(b.dtype), False, flipped, "none", kind == "scatter" or n % _RUN == 0
+        dtype_name(b.dtype), False, flipped, "none", kind == "scatter" or n % RUN == 0
     )
     return Problem(variant, ranks, m, n, k, machine=machine_of(b.device))
 
@@ -50,10 +48,10 @@ def _gather(a: Tensor, b: Tensor, name: str | None) -> tuple[Tensor, Tensor | No
     if a.numel() == 0:
         return a.new_zeros(shape), None
     if b.shape[1] == 0:  # The others may have columns, and still need this rank's rows.
-        return a.new_empty(shape), _gather(a, b.new_zeros(b.shape[0], _RUN), name)[1]
+        return a.new_empty(shape), _gather(a, b.new_zeros(b.shape[0], RUN), name)[1]
     (k, n), rows = b.shape, a.flatten(0, -2)
-    if k % _RUN or rows.data_ptr() % ALIGNMENT:
-        rows = F.pad(rows, (0, -k % _RUN))
+    if k % RUN or rows.data_ptr() % ALIGNMENT:
+        rows = F.pad(rows, (0, -k % RUN))
     inbox, _ = workspace.inbox(group, a, group.size - 1, *rows.shape)
     out, kernel = (
         a.new_empty(shape),
@@ -87,7 +85,7 @@ def gemm_reduce_scatter(a: Tensor, b: Tensor, group: str | None = None) -> Tenso
     if 0 in shape:
         return a.new_empty(shape)
     m, (k, n) = math.prod(shape[:-1]), b.shape
-    problem, pitch = _problem("scatter", ranks.size, m, b), n + -n % _RUN
+    problem, pitch = _problem("scatter", ranks.size, m, b), n + -n % RUN
     rows = _readable(a.reshape(ranks.size * m, k), flipped=False).unflatten(0, (ranks.size, m))
     inbox, allocator = workspace.inbox(ranks, a, ranks.size, m, pitch)
     out, scatter = a.new_empty(*shape[:-1], pitch), kernels.product("scatter", problem)
@@ -95,5 +93,5 @@ def gemm_reduce_scatter(a: Tensor, b: Tensor, group: str | None = None) -> Tenso
     scatter(rows, _readable(b), inbox)
     allocator.barrier()
     summation = kernels.summation(problem.variant.dtype, problem.machine)
-    summation(inbox.view(ranks.size, -1, _RUN), out.view(-1, _RUN))
+    summation(inbox.view(ranks.size, -1, RUN), out.view(-1, RUN))
     return out if pitch == n else out[..., :n].clone(memory_format=torch.contiguous_format)

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
+from torch_tilescale.ops.collective.shapes import RUN
 from torch_tilescale.ops.gemm.problem import Variant
 from torch_tilescale.ops.gemm.tiles import Tile
 from torch_tilescale.ops.tensor_types import strided
 
-# Rows in the workspace are padded to 16 bytes.
-_RUN = 8
 _SUMMED_TILE = 4096
 
 
@@ -55,7 +54,7 @@ def scatter_program(variant: Variant, tile: Tile) -> Program:
     dtype = variant.dtype
     ranks, M, N, K = T.dynamic("ranks, M, N, K")
     A, B = strided("a", dtype, ranks, M, K), strided("b", dtype, *_weights(variant, K, N))
-    Inbox = T.Tensor((ranks, M, T.ceildiv(N, _RUN) * _RUN), dtype)
+    Inbox = T.Tensor((ranks, M, T.ceildiv(N, RUN) * RUN), dtype)
 
     @T.prim_func
     def gemm_scatter(a: A, b: B, inbox: Inbox) -> None:
@@ -77,19 +76,19 @@ def scatter_program(variant: Variant, tile: Tile) -> Program:
 def sum_program(dtype: str) -> Program:
     """Adds up the slots in float32 and in order, so a result's bits never change."""
     ranks, runs = T.dynamic("ranks, runs")
-    rows = _SUMMED_TILE // _RUN
+    rows = _SUMMED_TILE // RUN
 
     @T.prim_func
     def sum_slots(
-        inbox: T.Tensor((ranks, runs, _RUN), dtype), c: T.Tensor((runs, _RUN), dtype)
+        inbox: T.Tensor((ranks, runs, RUN), dtype), c: T.Tensor((runs, RUN), dtype)
     ) -> None:
         with T.Kernel(T.ceildiv(runs, rows)) as block:
-            part = T.alloc_fragment((rows, _RUN), dtype)
-            total = T.alloc_fragment((rows, _RUN), T.float32)
+            part = T.alloc_fragment((rows, RUN), dtype)
+            total = T.alloc_fragment((rows, RUN), T.float32)
             T.clear(total)
             for slot in T.serial(ranks):
                 T.copy(inbox[slot, block * rows, 0], part)
-                for i, j in T.Parallel(rows, _RUN):
+                for i, j in T.Parallel(rows, RUN):
                     total[i, j] += part[i, j]
             T.copy(total, c[block * rows, 0])
 

@@ -90,7 +90,8 @@ def rounds(count):
                     T.atomic_add(total[0], T.get_rank() + 1, dst_pe=peer)
                 T.barrier_blocks(barrier)
                 seen[step] = total[0]
-                T.barrier_blocks(barrier)
+                T.fence_sys()
+                T.sync_blocks(barrier)
 
     return rounds
 
@@ -102,3 +103,21 @@ def waiter():
             T.wait_ge(flag[0], 1, peer)
 
     return waiter
+
+
+def square_of_a_peers():
+    """The only tile needs the inbox at once, through a producer."""
+    Shard, Inbox = T.Tensor((64, 256), "bfloat16"), T.Tensor((1, 64, 256), "bfloat16")
+
+    @T.prim_func
+    def square(X: Shard, inbox: Inbox, Y: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            x, acc = T.alloc_shared((64, 64), "bfloat16"), T.alloc_fragment((64, 64), "float32")
+            T.gather_from_peers(X, inbox)
+            T.clear(acc)
+            for k in T.Pipelined(4):
+                T.copy(inbox[0, 0, k * 64], x)
+                T.gemm(x, x, acc, transpose_B=True)
+            T.copy(acc, Y)
+
+    return square

@@ -1,5 +1,7 @@
 """Remote accesses in one process, whose peers are all itself."""
 
+from unittest import mock
+
 import pytest
 import torch
 from distributed import peer_programs as programs
@@ -8,6 +10,7 @@ from language.harness import assert_equal, compile_body, integers, refused
 import torch_tilescale as ts
 import torch_tilescale.language as T
 from torch_tilescale import distributed
+from torch_tilescale.distributed import host
 from torch_tilescale.lowering import pipeline
 
 
@@ -218,3 +221,31 @@ def test_mistakes_in_a_program():
     ]:
         with refused(message):
             compile_body(body)
+
+
+def test_initialize_names_the_group(device):
+    @T.prim_func
+    def count(X: T.Tensor(1, "int32")):
+        with T.Kernel(1):
+            X[0] = T.get_num_ranks()
+
+    kernel, x = ts.compile(count), torch.zeros(1, dtype=torch.int32, device=device)
+    allocator = ts.get_allocator(0, device, group=distributed.loopback(6))
+    kernel(x)
+    assert x.item() == 1
+    kernel.initialize(allocator=allocator)
+    kernel(x)
+    assert x.item() == 6
+    allocator.close()
+
+
+def test_without_torchrun_the_environment_counts_machines(monkeypatch):
+    for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with mock.patch.object(host, "dist") as dist, mock.patch.object(host, "torch") as fake:
+        dist.is_torchelastic_launched.return_value, fake.cuda.device_count.return_value = False, 4
+        distributed.init_dist(3, 4)
+    dist.init_process_group.assert_called_with("nccl", "tcp://127.0.0.1:8361", world_size=8, rank=7)
+    fake.cuda.set_device.assert_called_with(3)

@@ -85,20 +85,46 @@ def _operands(device, rows, k, n, call):
     return a.to(device), w.to(device)
 
 
+def _one_rank_late():
+    """After every barrier: it sends late, and still reads its inbox when the others call again."""
+    meet = distributed.kernels.meet
+
+    def slow_meet(*args):
+        meet(*args)
+        time.sleep(0.2 * (dist.get_rank() == 1))
+
+    return mock.patch.object(distributed.kernels, "meet", slow_meet)
+
+
+def a_tile_is_waited_for(device):
+    rank, allocator = dist.get_rank(), ts.get_allocator(1 << 16, device)
+    inbox = ts.tensor((1, 64, 256), "bfloat16", allocator=allocator)
+    kernel = ts.compile(programs.square_of_a_peers(), out_idx=2)
+    assert "tma_load" in kernel.get_kernel_source()
+    for call in range(2):
+        x = _operands(device, 64, 256, 1, call)[0]
+        with _one_rank_late():
+            assert_equal(kernel(x[rank], inbox), x[1 - rank].float() @ x[1 - rank].T.float())
+    allocator.close()
+
+
 def overlapped_calls(device):
-    """The calls follow each other at once, each with other data, and one rank is always late."""
-    rank, count, checks = dist.get_rank(), dist.get_world_size(), []
-    for call in range(6):
-        time.sleep(0.1 * (rank == call % count))
+    """The calls follow each other at once, each with other data."""
+    with _one_rank_late():
+        checks = list(_calls(device, dist.get_rank(), dist.get_world_size()))
+    for got, wanted in checks:
+        assert_equal(got, wanted)
+
+
+def _calls(device, rank, count):
+    for call in range(5):
         a, w = _operands(device, 36 * count, 72, 40, call)
         if call % 3:
             got = ops.all_gather_gemm(a[rank], w[rank].T)
-            checks.append((got, a.flatten(0, 1) @ w[rank].T))
+            yield got, a.flatten(0, 1) @ w[rank].T
         if call % 3 != 1:
             got = ops.gemm_reduce_scatter(a[rank], w[rank].T)
-            checks.append((got, (a @ w.mT).sum(0).chunk(count)[rank]))
-    for got, wanted in checks:
-        assert_equal(got, wanted)
+            yield got, (a @ w.mT).sum(0).chunk(count)[rank]
 
 
 def gradients(device):
@@ -212,7 +238,17 @@ def unequal_heaps(device):
 
 
 @pytest.mark.parametrize(
-    "work", [copies, signals, portable, overlapped_calls, gradients, sequence_parallelism, examples]
+    "work",
+    [
+        copies,
+        signals,
+        portable,
+        a_tile_is_waited_for,
+        overlapped_calls,
+        gradients,
+        sequence_parallelism,
+        examples,
+    ],
 )
 def test_two_ranks(two_ranks, device, work):
     two_ranks.run(work, device)

@@ -9,7 +9,7 @@ import torch_tilescale.language as T
 from benchmarks import timing
 from benchmarks.groups import collective as benchmark
 from torch_tilescale.distributed import loopback
-from torch_tilescale.lowering.machine import H100
+from torch_tilescale.lowering.machine import H100, MACHINES
 from torch_tilescale.ops.collective import kernels
 from torch_tilescale.ops.gemm import kernels as plain
 from torch_tilescale.ops.gemm.problem import Problem, Variant
@@ -58,6 +58,15 @@ def test_it_keeps_the_plain_gemms_schedule(kind):
     assert member.summary == plain.choose(problem).summary and "cluster of 2" in member.summary
     report = family.executable_of(member).build(H100.arch).log
     assert "serialized" not in report and " 0 bytes spill stores" in report
+
+
+@pytest.mark.parametrize("kind", ["gather", "scatter"])
+def test_it_builds_for_the_portable_path(kind):
+    machine, variant = MACHINES["sm_86"], Variant("bfloat16", False, True, "none", True)
+    kernel = kernels.product(kind, Problem(variant, 8, 1024, 4096, 4096, machine=machine))
+    assert kernel.spec.shared_bytes <= machine.shared_bytes
+    assert kernel.build("sm_80").spill_bytes <= 256
+    assert kernels.summation("bfloat16", machine).build("sm_80").spill_bytes == 0
 
 
 @pytest.mark.parametrize("name", ["all_gather_gemm", "gemm_reduce_scatter"])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from torch_tilescale.lowering.machine import Machine
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import Executable, dtype_name
 from torch_tilescale.runtime.family import Family
@@ -18,26 +19,26 @@ _FLAG_TYPES = (torch.int32, torch.uint32, torch.int64, torch.uint64)
 
 
 @functools.cache
-def _kernel(name: str, device: torch.device, *facts: str) -> Executable:
+def _kernel(name: str, machine: Machine, *facts: str) -> Executable:
     def trace() -> "Program":
         from torch_tilescale.distributed import programs
 
         program: Program = getattr(programs, f"{name}_program")(*facts)
         return program
 
-    family = Family([name, *facts], {"": trace}, machine=machine_of(device))
+    family = Family([name, *facts], {"": trace}, machine=machine)
     return family.executable_of(family.best({}))
 
 
 def meet(barrier: torch.Tensor, counters: torch.Tensor) -> None:
-    _kernel("meet", barrier.device)(barrier, counters)
+    _kernel("meet", machine_of(barrier.device))(barrier, counters)
 
 
 def _on_flag(name: str, flag: torch.Tensor, value: int, stream: torch.cuda.Stream | None) -> None:
     if not isinstance(flag, torch.Tensor) or flag.numel() != 1 or flag.dtype not in _FLAG_TYPES:
         raise ArgumentError(f"{name}: the signal must be a tensor of one integer of 32 or 64 bits.")
     with contextlib.nullcontext() if stream is None else stream:
-        _kernel(name, flag.device, dtype_name(flag.dtype))(flag.view(1), value)
+        _kernel(name, machine_of(flag.device), dtype_name(flag.dtype))(flag.view(1), value)
 
 
 def set_signal(
