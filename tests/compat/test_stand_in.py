@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import torch_tilescale as ts
+import torch_tilescale.language as T
 from torch_tilescale.__main__ import main
 from torch_tilescale.compat import modules
 
@@ -94,3 +96,19 @@ def test_utilities():
     assert ts.testing.requires_cuda_compute_version_lt(1).args == (True,)
     assert ts.testing.requires_package("torch").args == (False,)
     assert "tilelang" not in sys.modules
+
+
+def test_tvms_form_of_a_call_and_a_type_that_is_only_mentioned():
+    @ts.jit
+    def halves(x, dtype):
+        x: T.Tensor(2, dtype)
+        with T.Kernel(1, threads=1):
+            T.import_source("__device__ void set(float* x) { *x = 3; }")
+            T.import_source("__device__ float halve(float x) { return x / 2; }")
+            T.call_extern("set", T.access_ptr(x[0], "w"), dtype=dtype)
+            x[1] = T.call_extern("halve", x[0], dtype=dtype)
+
+    halves(x := torch.zeros(2), T.float32)
+    assert x.tolist() == [3.0, 1.5]
+    with pytest.raises(ts.ProgramError, match="no element type 'int4'"):
+        halves(x, T.int4)

@@ -183,8 +183,13 @@ def import_source(source: str | None) -> None:
         current().use_cuda(source)
 
 
-def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations = None) -> Any:
-    """Each thread that reaches this calls a CUDA function. "handle" or "void" is no result."""
+def call_extern(*given: Any, dtype: object = None, annotations: Annotations = None) -> Any:
+    """Each thread that reaches this calls a CUDA function: `(dtype, name, *args)`, or with `dtype`
+    by keyword. "handle" or "void" is no result, nor has a function that is declared `void` any."""
+    if dtype is None and given:
+        dtype, given = given[0], given[1:]
+    name: Any = given[0] if given else None
+    args = given[1:]
     function = re.fullmatch(r"(?:\w+::)*(\w+)(<[\w\s,:]*>)?", name) if type(name) is str else None
     if function is None:
         raise mistake(f"T.call_extern takes a type and then a function's name, and got {name!r}.")
@@ -195,5 +200,6 @@ def call_extern(dtype: object, name: str, *args: Any, annotations: Annotations =
     pointers = [arg for arg in args if isinstance(arg, Pointer)]
     written = tuple(pointer.element.buffer for pointer in pointers if pointer.writes)
     operands = tuple(arg.element if isinstance(arg, Pointer) else to_expr(arg) for arg in args)
-    result = None if dtype in ("handle", "void") else values.dtype(dtype)
+    void = any(re.search(rf"\bvoid\s+{function[1]}\s*\(", text) for text in current().sources)
+    result = None if void or dtype in ("handle", "void") else values.dtype(dtype)
     return invoke(Invoke(f"::{name}", operands, "extern", written), result, annotations)

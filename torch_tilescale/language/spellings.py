@@ -28,6 +28,7 @@ _SPELLINGS = {
         ),
         hints.leave_registers,
     ),
+    "int4": "int4",  # Programs often list it beside the type that they use. A use is refused.
     "symbolic": buffers.dynamic,
     "Serial": loops.serial,
     "Unroll": loops.unroll,
