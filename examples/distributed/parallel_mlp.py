@@ -30,7 +30,7 @@ def main(device: str) -> None:
     out.square().sum().backward()
     exact = shards([*(t.grad for t in whole), wanted])
     for got, expected in zip([*(t.grad for t in own), out], exact, strict=True):
-        assert (got - expected).norm() < 0.02 * expected.norm()
+        assert got is not None and (got - expected).norm() < 0.02 * expected.norm()
 
 
 if __name__ == "__main__":
