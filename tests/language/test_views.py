@@ -154,3 +154,20 @@ def test_mistakes():
     ]:
         with refused(message):
             compile_body(body)
+
+
+@pytest.mark.parametrize("space", ["shared", "fragment"])
+def test_a_copy_within_a_view_reads_before_it_writes(device, space):
+    @T.prim_func
+    def kernel(X: T.Tensor((12, 10))):
+        with T.Kernel(1):
+            tile = getattr(T, f"alloc_{space}")((12, 10), T.float32)
+            T.copy(X, tile)
+            view = T.reshape(tile, (10, 12))
+            T.copy(view[0:9, :], view[1:10, :])
+            T.copy(tile, X)
+
+    x = integers(12, 10)
+    rows = x.clone().view(10, 12)
+    run(kernel, device, x)
+    assert_equal(x.view(10, 12), torch.cat([rows[:1], rows[:9]]))

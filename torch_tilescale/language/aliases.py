@@ -183,7 +183,7 @@ class Resolver:
                 if isinstance(stmt, Signalling):
                     raise _unfit(stmt, f"this copy of {region.buffer.name}")
                 if isinstance(stmt, Copy) and self._can_go_directly(stmt):
-                    return tuple(self._moved(stmt.src, stmt.dst, stmt, stmt.atomic))
+                    return (*before, *self._moved(stmt.src, stmt.dst, stmt, stmt.atomic))
                 found = self._temporary(region, stmt)
                 before += self._moved(region, found, stmt) if read else ()
                 after += self._moved(found, region, stmt) if written else ()
