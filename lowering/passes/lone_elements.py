@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from torch_tilescale.lowering.errors import LayoutError
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.nodes import (
     Body,
@@ -153,12 +152,7 @@ def _only_indexed(stmt: Stmt, name: str) -> bool:
 
 def _with_heading_from(tile: Buffer, fragment: Buffer, stmt: Stmt) -> Stmt:
     if isinstance(stmt, While) and fragment.name in walk.writes([stmt]):
-        raise LayoutError(
-            f"This loop's condition reads {fragment.name}, which is spread over the threads and "
-            "changes in the loop.",
-            stmt.where,
-            details="Keep that element in a T.alloc_var, and update it at the loop's end.",
-        )
+        stmt = replace(stmt, body=(*stmt.body, moved(fragment, tile, stmt)))
 
     def load(old: Expr) -> Expr:
         return tile.load(*old.indices) if old.source.name == fragment.name else old

@@ -99,6 +99,10 @@ class _Splitter:
             steps += self._scan_in_registers(stmt)
         elif isinstance(stmt, Reduce):
             steps += self._reduce_in_registers(stmt)
+        elif isinstance(stmt, Copy) and (stmt.atomic or stmt.valid_rows is not None):
+            # These start from registers, but a fragment that is indexed may have become a tile.
+            src = self._held(stmt.src, stmt)
+            steps += [*_moved(stmt.src, src, stmt), replace(stmt, src=src, id=None)]
         elif isinstance(stmt, Copy) and self._may_overlap(stmt.src, stmt.dst):
             tile = staged(stmt.src, stmt.src.shape, stmt.src.buffer.dtype)
             steps.append(replace(stmt, src=tile, engine="sync", id=None))
@@ -108,7 +112,7 @@ class _Splitter:
             yield replace(steps[0], id=stmt.id) if steps else stmt
 
     def _held(self, region: Region, stmt: Stmt) -> Region:
-        """Reductions and scans take fragments, so a tile in memory passes through one."""
+        """For an operation that takes fragments, a tile in memory passes through one."""
         if (buffer := region.buffer).space == "fragment":
             return region
         return self._temporary(buffer.name, region.extents, buffer.dtype, "fragment", stmt).whole()

@@ -184,11 +184,18 @@ class _Outliner:
             return True
         if isinstance(stmt, Parallel):
             inner = [e for child in walk.walk(stmt.body) for e in walk.expressions(child)]
-            spaces = {self._program.buffers[name].space for name in walk.writes(stmt.body)}
-            return "local" in spaces or any(
+            return self._leaves_variables(stmt) or any(
                 self._program.thread in scalar.variables(e) for e in inner
             )
         return any(map(self._is_per_thread, walk.children(stmt)))
+
+    def _leaves_variables(self, loop: Parallel) -> bool:
+        """Whether it writes a thread's variable that is not just one iteration's own."""
+        buffers = self._program.buffers
+        written = {name for name in walk.writes(loop.body) if buffers[name].space == "local"}
+        inner = set(walk.walk(loop.body))
+        others = (stmt for stmt in walk.walk(self._program.body) if written and stmt not in inner)
+        return any(written & (walk.own_reads(stmt) | walk.own_writes(stmt)) for stmt in others)
 
 
 def _is_edge_work(guards: list[Expr], rest: Body) -> bool:

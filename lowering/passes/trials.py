@@ -17,12 +17,13 @@ from torch_tilescale.lowering.schedule.budgets import (
     entry_registers,
     peak_registers,
 )
-from torch_tilescale.lowering.schedule.drafts import Draft
+from torch_tilescale.lowering.schedule.drafts import Draft, warp_counts
 from torch_tilescale.lowering.schedule.feeds import no_feeds
 from torch_tilescale.lowering.schedule.outline import Outline
 from torch_tilescale.lowering.schedule.resolve import resolve
 
-_PRODUCT_THREADS = (WARPGROUP, 2 * WARPGROUP, 3 * WARPGROUP)
+# More are the chooser's last resort, which a conversion is better than.
+_MOST_THREADS = 3 * WARPGROUP
 
 
 def first_conflict(program: Program) -> tuple[Program, Conflict | None]:
@@ -68,8 +69,8 @@ class _Trials:
             threads = max(role.team_warps for role in program.schedule.roles) * WARP
         elif self._has_gemm:
             yield program, threads
-            if not any(node.per_thread for node in self._outline.root.walk()):
-                yield from ((program, count) for count in _PRODUCT_THREADS if count != threads)
+            counts = {warps * WARP for tier in warp_counts(self._outline) for warps in tier}
+            yield from ((program, n) for n in sorted(counts - {threads}) if n <= _MOST_THREADS)
         yield fit_gemms(program, dict.fromkeys(self._operations, range(threads))), threads
 
     def _has_registers(self, counts: dict[str, int], threads: int) -> bool:

@@ -242,21 +242,27 @@ def _release_point(steps: Sequence[Sequence[Node]], last_use: int) -> tuple[int,
     return len(steps), 1
 
 
+def warp_counts(outline: Outline) -> list[list[int]]:
+    """How many warps may compute. Each list is tried only if none of the last fits."""
+    asked = outline.threads // WARP
+    if any(node.per_thread for node in outline.root.walk()):
+        return [[asked]]
+    if outline.has_wgmma:
+        # With more than three warpgroups, each has too few registers to keep wgmma in flight.
+        return [[4, 8, 12], [16]]
+    return [[asked], [4, 8], [16]] if _uses_tensor_cores(outline) else [[asked], [8, 16], [32]]
+
+
+def _uses_tensor_cores(outline: Outline) -> bool:
+    return any(node.work.flops for node in outline.root.walk())
+
+
 def drafts(outline: Outline, feeds: Feeds, specialize: bool) -> Iterator[list[Draft]]:
     """The ways worth trying, then the ones to try if none of those fits. Among drafts that tie,
     the earlier is preferred."""
-    nodes = list(outline.root.walk())
-    has_gemm = any(node.work.flops for node in nodes)
-    asked = outline.threads // WARP
-    if any(node.per_thread for node in nodes):
-        tiers = [[asked]]
-    elif outline.has_wgmma:
-        # With more than three warpgroups, each has too few registers to keep wgmma in flight.
-        tiers = [[4, 8, 12], [16]]
-    else:
-        tiers = [[asked], [4, 8], [16]] if has_gemm else [[asked], [8, 16], [32]]
+    has_gemm = _uses_tensor_cores(outline)
     specialize = specialize and not outline.machine.is_portable
-    for counts in tiers:
+    for counts in warp_counts(outline):
         piped = [d for warps in counts for d in _pipelined(outline, feeds, warps)]
         plain = [Draft(no_feeds(outline), warps, specialized=False) for warps in counts]
         piped = [draft for draft in piped if specialize or not draft.specialized]

@@ -225,18 +225,38 @@ def test_a_repeated_iteration_updates_memory_once(device):
     assert_equal(y[:2], torch.stack([x.sum(1), x.sum(1) + 1 + x[:, 5]]))
 
 
-def test_a_loop_cannot_wait_on_a_changing_product():
+def test_a_loop_can_wait_on_a_changing_product(device):
     @T.prim_func
-    def until(A: T.Tensor((64, 64), HALF)):
+    def until(A: T.Tensor((64, 64), HALF), C: T.Tensor((64, 64))):
         with T.Kernel(1):
             a, acc = T.alloc_shared((64, 64), HALF), T.alloc_fragment((64, 64), T.float32)
             T.copy(A, a)
             T.clear(acc)
-            while acc[0, 0] < 100:  # here
+            while acc[0, 0] < 150:
                 T.gemm(a, a, acc)
+            T.copy(acc, C)
 
-    with refused("(?s)condition reads acc.*T.alloc_var"):
-        ts.compile(until)
+    c = torch.zeros(64, 64)
+    run(until, device, torch.ones(64, 64, dtype=HALF), c)
+    assert_equal(c, torch.full((64, 64), 3 * 64))
+
+
+def test_an_iterations_own_variables_leave_the_threads_to_the_compiler(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((128, 128))):
+        with T.Kernel(1, threads=32):  # One warp has too few registers.
+            x = T.alloc_fragment((128, 128), T.float32)
+            T.copy(X, x)
+            for i, j in T.Parallel(128, 128):
+                if j > i:
+                    continue
+                x[i, j] = 0
+            T.copy(x, X)
+
+    x = integers(128, 128)
+    expected = x.triu(1)
+    run(kernel, device, x)
+    assert_equal(x, expected)
 
 
 def test_a_loop_follows_its_hints(device):
@@ -356,3 +376,23 @@ def test_a_role_converts_its_own_fragment(device):
     x, y = integers(2, 16, 16), torch.zeros(2, 16, 16)
     run(roles, device, x, y)
     assert_equal(y, torch.stack([x[0] - x[0].T + x[0].sum(1, True).roll(-k) for k in (0, 1)]))
+
+
+@pytest.mark.parametrize("columns", [64, 63])
+def test_an_indexed_fragment_can_still_be_added_or_stored_in_part(device, columns):
+    Matrix = T.Tensor((16, columns))
+
+    @T.prim_func
+    def kernel(X: Matrix, Sum: Matrix, Top: Matrix):
+        with T.Kernel(1):
+            x = T.alloc_fragment((16, 64), T.float32)
+            T.copy(X[0, 0], x)
+            x[2, 3] = 9
+            T.atomic_add(Sum[0, 0], x)
+            T.copy(x, Top[0, 0], valid_rows=5)
+
+    x, total, top = integers(16, columns), torch.ones(16, columns), torch.zeros(16, columns)
+    run(kernel, device, x, total, top)
+    x[2, 3] = 9
+    assert_equal(total, x + 1)
+    assert_equal(top, torch.cat([x[:5], torch.zeros(11, columns)]))
