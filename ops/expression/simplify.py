@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch_tilescale.lowering.dtypes import is_float
+from torch_tilescale.lowering.dtypes import FP8, is_float
 from torch_tilescale.ops.expression import terms
 from torch_tilescale.ops.expression.terms import CONSTANT, Number, Term
 from torch_tilescale.runtime.errors import ArgumentError
@@ -100,7 +100,7 @@ def _not(term: Term) -> Term:
 
 def _folded(op: str, dtype: str, args: tuple[Term, ...]) -> Term | None:
     values = [arg.literal for arg in args]
-    if op not in _EXACT or any(map(math.isnan, values)):
+    if op not in _EXACT or any(map(math.isnan, values)) or not all(map(_rounded, args)):
         return None
     value = _EXACT[op](*values)
     if dtype == "bool":
@@ -110,9 +110,11 @@ def _folded(op: str, dtype: str, args: tuple[Term, ...]) -> Term | None:
 
 
 def _rounded(term: Term) -> Term | None:
-    """A float constant as its type holds it, or None if it overflows."""
+    """A float constant as its type holds it, or None if it overflows or is fp8."""
     if term.op != CONSTANT or not is_float(term.dtype):
         return term
+    if term.dtype in FP8:
+        return None
     try:
         bits = to_bits("A constant", term.literal, term.dtype)
     except ArgumentError:
