@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from language.harness import assert_equal, integers, refused, run
+from language.harness import assert_equal, integers, run
 
-import torch_tilescale as ts
 import torch_tilescale.language as T
 
 HALF = torch.float16
