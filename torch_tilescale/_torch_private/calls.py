@@ -1,5 +1,6 @@
 """Streams, memory and the dispatcher: what an op needs at each call."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,6 @@ def allocator(
 
 KeySet = torch._C.DispatchKeySet
 _Key = torch._C.DispatchKey
-_AFTER_AUTOGRAD: KeySet = torch._C._after_autograd_keyset
 _AUTOCAST = KeySet(_Key.AutocastCPU) | KeySet(_Key.AutocastCUDA)
 _plain_key_sets: dict[int, bool] = {}
 
@@ -48,14 +48,14 @@ def only_backend_remains(keys: KeySet) -> bool:
     bits = keys.raw_repr()
     plain = _plain_key_sets.get(bits)
     if plain is None:
-        rest = (keys & _AFTER_AUTOGRAD).remove(_Key.ADInplaceOrView)
+        rest = (keys & torch._C._after_autograd_keyset).remove(_Key.ADInplaceOrView)
         plain = _plain_key_sets[bits] = rest.highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
     return plain
 
 
 def call_below_autograd(op: Any, keys: KeySet, *args: object) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _AFTER_AUTOGRAD, *args)
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
 
 def call_below_autocast(op: Any, *args: object) -> Any:
@@ -75,9 +75,10 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 
     `torch.compiler.disable` would import Dynamo, and add a wrapper to every call.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError):  # The import must succeed, for the backend to say so.
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def stop_dynamo(reason: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-FUSED_ENCODER_LAYER = torch._transformer_encoder_layer_fwd
+FUSED_ENCODER_LAYER = getattr(torch, "_transformer_encoder_layer_fwd", None)
 
 
 class Dispatch(NamedTuple):

@@ -21,6 +21,15 @@ def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, An
     return torch._TorchCompileInductorWrapper(mode, options, None).config
 
 
+def compile_plainly(
+    module: fx.GraphModule, inputs: Any, mode: str | None, options: dict[str, Any]
+) -> Any:
+    """Inductor alone, through the two functions that torch documents."""
+    from torch._inductor import compile, list_mode_options
+
+    return compile(module, inputs, {**list_mode_options(mode or "default"), **options})
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
@@ -171,4 +180,4 @@ def rounds_every_step() -> bool:
 def uses_cpp_wrapper(options: dict[str, object]) -> bool:
     from torch._inductor import config
 
-    return bool(options.get("cpp_wrapper", config.cpp_wrapper))
+    return bool(options.get("cpp_wrapper", getattr(config, "cpp_wrapper", False)))

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,18 +10,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale._torch_private import dynamo, inductor
+from torch_tilescale._torch_private import dynamo, hooks, inductor
 from torch_tilescale.backend import matchers
 from torch_tilescale.backend.dynamo_pass import take_before_autograd
 from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.joint_pass import prepare_graph
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.report import Declined, Entry, Kernel, Report, entry
+from torch_tilescale.lowering.errors import TileScaleError
+from torch_tilescale.lowering.locks import ProcessLock
 from torch_tilescale.runtime.errors import ArgumentError
 
 _POLICY = Policy(assume_hopper=True)
 # Compared by name, since importing it would load the compiler.
-_KERNEL_MODULES = ("torch_tilescale.runtime.kernel", "torch_tilescale.runtime.jit")
+_KERNEL_MODULES = [f"torch_tilescale.runtime.{name}" for name in ("kernel", "jit", "autotuner")]
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
@@ -40,9 +41,11 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     if type(fn).__module__ in _KERNEL_MODULES:
         specs = fn._describe(*args, **kwargs)  # type: ignore[attr-defined]
         return Report([Kernel.of(s.name, False, "", "", s) for s in specs], declined=[], graphs=0)
+    if problem := hooks.why_unfit():
+        raise TileScaleError(f"The backend leaves every graph to Inductor: {problem}")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_one_at_a_time)
+        stack.enter_context(_one_at_a_time.held())
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(dynamo.scratch_dynamo_state())
         # This also reaches the parts of `fn` that the user has already compiled.
@@ -111,7 +114,7 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
     return result
 
 
-_one_at_a_time = threading.RLock()
+_one_at_a_time = ProcessLock()
 _surveys: list[_Survey] = []
 
 

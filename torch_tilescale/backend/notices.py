@@ -23,18 +23,18 @@ def notify_if_all_is_left(module: fx.GraphModule, policy: Policy) -> None:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     reasons = [policy.why_not_on(device) for device in sorted({x.device for x in tensors}, key=str)]
     if reasons and all(reasons):
-        _warn_once(f"TileScale leaves a graph to Inductor: {reasons[-1]}.")
+        warn_once(f"TileScale leaves a graph to Inductor: {reasons[-1]}.")
     elif any(getattr(node.target, "__name__", "") in _LAYERS for node in nodes):
         floats = {x.dtype for x in tensors if x.is_floating_point()}
         if floats == {torch.float32} and torch.backends.cuda.matmul.fp32_precision != "tf32":
-            _warn_once(
+            warn_once(
                 "TileScale leaves this model's matmuls and attention to Inductor, since they are "
                 "fp32. To change that, call `model.to(torch.bfloat16)`, or run it under "
                 '`with torch.autocast("cuda", torch.bfloat16):`.'
             )
 
 
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     if message not in _given:
         _given.add(message)
         _log.warning("%s", message)
