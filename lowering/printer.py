@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,12 +14,13 @@ from torch_tilescale.lowering.ir.bounds import INT32_MAX, Bounds
 from torch_tilescale.lowering.ir.names import Names
 from torch_tilescale.lowering.ir.nodes import Body, Buffer, Program, Stmt
 from torch_tilescale.lowering.ir.scalar import Expr, Var, tirx, tvm
+from torch_tilescale.lowering.locks import ProcessLock
 from torch_tilescale.lowering.machine import H100, WARP
 from torch_tilescale.lowering.source_lines import MARK, SourceLines, take_marks
 
 _COMMENT = "ts_comment"
 _PRINT_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
-_environment = threading.Lock()
+_environment = ProcessLock()
 
 
 def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> tuple[str, SourceLines]:
@@ -56,7 +56,7 @@ def print_cuda(program: Program, params: Sequence[Buffer | Var]) -> tuple[str, S
 @contextlib.contextmanager
 def _printing_only() -> Iterator[None]:
     """Where it finds a GPU, TVM would compile the text as well."""
-    with _environment:
+    with _environment.held():
         before = os.environ.get(_PRINT_ONLY)
         os.environ[_PRINT_ONLY] = "1"
         try:

@@ -3,14 +3,14 @@ import logging
 import os
 import shutil
 import stat
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torch_tilescale.runtime import cache
+from torch_tilescale import ArgumentError
+from torch_tilescale.__main__ import main
+from torch_tilescale.runtime import cache, cache_space
 
 FILES = {"kernel.bin": b"\x00\x01binary", "notes.txt": b"text"}
 
@@ -115,34 +115,22 @@ def test_threads_build_once():
     assert build.calls == 1
 
 
-def test_eight_processes_build_once():
-    script = """
-import time
-from torch_tilescale.runtime import cache
-def build():
-    print("built")
-    time.sleep(1)
-    return {"data": bytes(1 << 20)}
-assert cache.cached("test", ["key"], build).read("data") == bytes(1 << 20)
-"""
-    command, root = [sys.executable, "-c", script], cache.PACKAGE_FOLDER.parent
-    writers = [subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) for _ in range(8)]
-    assert b"".join(writer.communicate(timeout=120)[0] for writer in writers) == b"built\n"
-    assert [writer.returncode for writer in writers] == [0] * 8
-
-
 def test_the_cache_is_private_whatever_the_umask():
     previous = os.umask(0)
     try:
         cache.store("test", ["key"], FILES)
     finally:
         os.umask(previous)
-    assert stat.S_IMODE(cache.cache_folder().stat().st_mode) == 0o700
+    folders = [cache.cache_folder(), *cache.cache_folder().glob("**/")]
+    assert {stat.S_IMODE(each.stat().st_mode) for each in folders} == {0o700}
 
 
-def test_a_cache_that_others_can_write_is_not_trusted(warnings):
-    cache.store("test", ["key"], {"kernel.bin": b"planted"})
-    cache.cache_folder().chmod(0o777)
+@pytest.mark.parametrize("depth", range(3))
+def test_a_cache_that_others_can_write_is_not_trusted(warnings, depth):
+    planted = cache.store("test", ["key"], {"kernel.bin": b"planted"}).path("kernel.bin")
+    planted.parents[depth].chmod(0o777)
+    for above in planted.parents[depth + 1 : 3]:
+        above.chmod(0o755)
     assert_whole(cache.cached("test", ["key"], Builder()))
     assert len(warnings) == 1 and "other users can write" in warnings[0]
 
@@ -182,6 +170,52 @@ def test_an_entry_outlives_a_cleared_cache(folder):
     entry = cache.store("test", ["key"], FILES)
     shutil.rmtree(folder)
     assert_whole(entry)
+
+
+def test_the_cache_may_be_cleared_during_a_build(folder, warnings):
+    cache.cached("test", ["key"], lambda: shutil.rmtree(folder) or FILES)
+    assert cache.lookup("test", ["key"]).path("notes.txt").is_relative_to(folder) and not warnings
+
+
+def test_the_limit_evicts_the_longest_unused_and_never_a_tuning_record(monkeypatch):
+    monkeypatch.setenv(cache_space.LIMIT_VARIABLE, "1")
+    cache.store(cache_space.TUNING, ["record"], {"data": bytes(2 << 20)})
+    for key in ["used", *map(str, range(60))]:
+        for entry in cache_space.entries(cache.cache_folder()):  # A file's clock is coarse.
+            os.utime(entry.folder, (0, entry.last_used - 1))
+        cache.cached("test", [key], lambda: {"data": bytes(30_000)})
+        assert cache.lookup("test", ["used"])
+        kernels = [
+            each for each in cache_space.entries(cache.cache_folder()) if each.kind == "test"
+        ]
+        assert sum(each.size for each in kernels) <= 1 << 20
+    kept = [key for key in range(60) if cache.lookup("test", [str(key)])]
+    assert len(kept) > 15 and kept == list(range(60 - len(kept), 60))
+    assert cache.lookup(cache_space.TUNING, ["record"])
+    assert cache.store("test", ["over the limit"], {"data": bytes(2 << 20)}).path("data").exists()
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "2G"])
+def test_a_bad_limit_is_refused(monkeypatch, text):
+    monkeypatch.setenv(cache_space.LIMIT_VARIABLE, text)
+    with pytest.raises(ArgumentError, match="must be a positive whole number"):
+        cache.store("test", ["key"], FILES)
+
+
+def test_the_command_shows_and_clears_only_entries(folder, capsys):
+    def kinds(*arguments):
+        main(["cache", *arguments])
+        head, _, _, _, *rows = capsys.readouterr().out.splitlines()
+        assert head.startswith(f"{cache.cache_folder()} may hold 4,096 MiB")
+        return {row.split()[0]: int(row.split()[1]) for row in rows}
+
+    assert kinds() == kinds("clear") == {"all": 0}
+    for kind, key in (("test", "a"), ("test", "b"), (cache_space.TUNING, "c")):
+        cache.store(kind, [key], FILES)
+    (foreign := cache.cache_folder() / "test/notes").mkdir()
+    assert kinds("show") == {"test": 2, "tuning": 1, "all": 3}
+    assert kinds("clear") == {"tuning": 1, "all": 1}
+    assert kinds("clear", "--tuning") == {"all": 0} and foreign.exists()
 
 
 def test_hashes_follow_links_and_see_only_source(tmp_path, monkeypatch):

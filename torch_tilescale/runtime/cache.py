@@ -4,12 +4,14 @@ An entry is a folder. Its files are named after their contents, and a manifest l
 the manifest into place publishes the entry, so a reader sees the old one or the new one, whole.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
 import json
 import logging
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +19,8 @@ from pathlib import Path
 
 import filelock
 import platformdirs
+
+from torch_tilescale.runtime import cache_space
 
 FORMAT_VERSION = 1
 PACKAGE_FOLDER = Path(__file__).absolute().parent.parent
@@ -26,6 +30,8 @@ CSRC_FOLDER = PACKAGE_FOLDER / "csrc"
 Entries = dict[tuple[str, tuple[str, ...]], dict[str, bytes]]
 
 _MANIFEST = "manifest.json"
+# The lock only saves work, so a builder that is stopped or stuck does not hold the others for ever.
+_LOCK_SECONDS = 120
 _SOURCE_SUFFIXES = (".py", ".cuh", ".cu", ".h", ".hpp", ".c", ".cc", ".cpp", ".inc", ".S")
 
 _log = logging.getLogger(__name__)
@@ -51,7 +57,7 @@ class Entry:
         file_name = _file_name(name, _digest(data))
         if self._folder is not None and (self._folder / file_name).exists():
             return self._folder / file_name
-        spare = Path(_spare_folder(os.getpid()).name, file_name)
+        spare = _spare_folder(os.getpid()) / file_name
         if not spare.exists():
             _write(spare, data)
         return spare
@@ -66,9 +72,20 @@ def disable_cache() -> None:
 def cache_folder() -> Path:
     """Where entries of this format live."""
     if _disabled:
-        return Path(_spare_folder(os.getpid()).name, "cache")
+        return _spare_folder(os.getpid()) / "cache"
     chosen = os.environ.get("TILESCALE_CACHE_DIR") or platformdirs.user_cache_dir("tilescale")
     return Path(chosen).expanduser().absolute() / f"v{FORMAT_VERSION}"
+
+
+def why_unusable() -> str | None:
+    """Why new entries could not be kept. It makes the folder, if that is missing."""
+    try:
+        _make_private(cache_folder())
+        with tempfile.TemporaryFile(dir=cache_folder(), buffering=0) as file:
+            file.write(b"probe")
+    except OSError as error:
+        return str(error)
+    return None
 
 
 def cached(kind: str, key: Sequence[str], build: Callable[[], Mapping[str, bytes]]) -> Entry:
@@ -147,18 +164,31 @@ def _entry_folder(kind: str, key: Sequence[str]) -> Path:
     return cache_folder() / kind / _digest_json(list(key))[:40]
 
 
-def _check_private(root: Path) -> None:
+def _check_private(*way_down: Path) -> None:
     # Entries hold code that this process will run, so nobody else may be able to plant one.
-    status = root.stat()
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError("other users can write to it")
+    for path in way_down:
+        status = path.stat()
+        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError("other users can write to it")
+        if not status.st_mode & (stat.S_IXGRP | stat.S_IXOTH):  # They cannot reach what it holds.
+            return
+
+
+def _make_private(*way_down: Path) -> None:
+    for depth, path in enumerate(way_down, 1):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _check_private(*way_down[:depth])
+
+
+def _way_to(folder: Path) -> tuple[Path, ...]:
+    return folder.parent.parent, folder.parent, folder
 
 
 def _find(folder: Path) -> Entry | None:
     if folder in _unsaved:
         return _unsaved[folder]
     try:
-        _check_private(folder.parent.parent)
+        _check_private(*_way_to(folder), folder / _MANIFEST)
         text = (folder / _MANIFEST).read_bytes()
         digests = json.loads(text)["files"]
         if text != _manifest(folder, digests):
@@ -166,8 +196,10 @@ def _find(folder: Path) -> Entry | None:
         files = {name: (folder / _file_name(name, d)).read_bytes() for name, d in digests.items()}
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    intact = all(_digest(files[name]) == digest for name, digest in digests.items())
-    return Entry(folder, files) if intact else None
+    if any(_digest(files[name]) != digest for name, digest in digests.items()):
+        return None
+    cache_space.note_use(folder)
+    return Entry(folder, files)
 
 
 def _manifest(folder: Path, digests: Mapping[str, str]) -> bytes:
@@ -178,16 +210,15 @@ def _manifest(folder: Path, digests: Mapping[str, str]) -> bytes:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
     """Hold the entry's lock. Gives False, with no lock, where the cache cannot be written."""
-    root = folder.parent.parent
     with contextlib.ExitStack() as stack:
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _check_private(root)
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / "lock", mode=0o600))
+            _make_private(*_way_to(folder))
+            # The second: the entry was removed just now.
+            with contextlib.suppress(filelock.Timeout, FileNotFoundError):
+                stack.enter_context(filelock.FileLock(folder / "lock", _LOCK_SECONDS, mode=0o600))
             writable = True
         except (OSError, NotImplementedError) as error:  # The latter: a file system with no locks.
-            _warn_unusable(root, error)
+            _warn_unusable(folder.parent.parent, error)
             writable = False
         yield writable
 
@@ -196,6 +227,7 @@ def _save(folder: Path, files: Mapping[str, bytes], writable: bool) -> Entry:
     if writable:
         digests = {name: _digest(data) for name, data in files.items()}
         try:
+            _make_private(*_way_to(folder))  # The cache may have been cleared during the build.
             # Files of a replaced entry stay: another process may hold their paths.
             for name, data in files.items():
                 _write(folder / _file_name(name, digests[name]), data)
@@ -204,6 +236,7 @@ def _save(folder: Path, files: Mapping[str, bytes], writable: bool) -> Entry:
             _warn_unusable(folder.parent.parent, error)
         else:
             _unsaved.pop(folder, None)
+            cache_space.note_new(folder.parent.parent, folder)
             return Entry(folder, files)
     entry = _unsaved[folder] = Entry(None, files)
     return entry
@@ -221,8 +254,15 @@ def _write(path: Path, data: bytes) -> None:
 
 
 @functools.cache
-def _spare_folder(process: int) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix=f"tilescale-{process}-")
+def _spare_folder(process: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"tilescale-{process}-"))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # A forked child inherits this handler.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
 
 
 def _warn_unusable(root: Path, error: Exception) -> None:

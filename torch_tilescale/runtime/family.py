@@ -5,7 +5,6 @@ kernel imports neither the compiler nor TVM.
 """
 
 import logging
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ import numpy as np
 from torch_tilescale.lowering import records
 from torch_tilescale.lowering.errors import ScheduleError
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.locks import ProcessLock
 from torch_tilescale.lowering.machine import H100, Machine
 from torch_tilescale.lowering.schedule.choice import Choice, Rival, why_lost
 from torch_tilescale.lowering.schedule.model import WSSchedule
@@ -78,7 +78,7 @@ class Family:
         self._rankers: dict[str, Ranker] = {}
         self._members: list[Member] = []
         self._executables: dict[tuple[str, ...], Executable] = {}
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
 
     def unspecialized(self) -> "Family":
         """The same programs, with only the schedules that give every warp the same work."""
@@ -86,7 +86,7 @@ class Family:
 
     @property
     def members(self) -> list[Member]:
-        with self._lock:
+        with self._lock.held():
             if not self._members:
                 self._members = [
                     Member(name, candidate)
@@ -101,7 +101,7 @@ class Family:
 
             return list_options(self.analysed(name), self._specialize)
 
-        with self._lock:
+        with self._lock.held():
             if name not in self._rankers:
                 options = self._stored("options", [name], build)
                 self._rankers[name] = Ranker(options)
@@ -171,7 +171,7 @@ class Family:
 
         overlap = dependent_launch.setting()
         key = name, repr(schedule), overlap
-        with self._lock:
+        with self._lock.held():
             if key not in self._executables:
                 stored = [*key, self._origin]
                 spec = build() if is_dumping() else self._stored("kernel", stored, build)
@@ -181,7 +181,7 @@ class Family:
     def analysed(self, name: str) -> "Program":
         from torch_tilescale.lowering import pipeline
 
-        with self._lock:
+        with self._lock.held():
             if name not in self._analysed:
                 dump = Dump([*self.key, name])
                 program = replace(self._programs[name](), arch=self.machine.arch)

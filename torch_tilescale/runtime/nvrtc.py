@@ -74,10 +74,14 @@ def compile_ptx(source: str, arch: str) -> str:
     return _run_nvrtc(source, arch)[1]
 
 
+def version() -> str:
+    return ".".join(map(str, _load_nvrtc()[1]))
+
+
 def _run_nvrtc(source: str, arch: str) -> tuple[Cubin, str]:
-    nvrtc, version = _load_nvrtc()
+    nvrtc, release = _load_nvrtc()
     options = [*_OPTIONS, f"--gpu-architecture={arch}", f"--include-path={cache.CSRC_FOLDER}"]
-    if version >= (12, 9):
+    if release >= (12, 9):
         options.append("--no-cache")  # A hit in NVRTC's own cache skips ptxas, and so its report.
     if "\n#line " in source:
         options.append("--generate-line-info")

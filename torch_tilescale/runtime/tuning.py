@@ -18,6 +18,7 @@ from torch_tilescale.lowering.sizes import ceildiv
 from torch_tilescale.runtime import cache
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.building import build_together
+from torch_tilescale.runtime.cache_space import TUNING
 from torch_tilescale.runtime.executable import Executable, layout_of
 from torch_tilescale.runtime.family import Family, Member, varied
 
@@ -120,12 +121,12 @@ def vendor_wins(
 
 
 def _read(key: Sequence[str]) -> dict[str, Any] | None:
-    entry = cache.lookup("tuning", key)
+    entry = cache.lookup(TUNING, key)
     return json.loads(entry.read(_RECORD)) if entry else None
 
 
 def _keep(key: Sequence[str], record: Mapping[str, object]) -> None:
-    cache.store("tuning", key, {_RECORD: json.dumps(record, indent=1).encode()})
+    cache.store(TUNING, key, {_RECORD: json.dumps(record, indent=1).encode()})
     _log.info("Measured %(kernel)s at %(size_class)s: %(microseconds)s", record)
 
 

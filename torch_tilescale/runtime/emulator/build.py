@@ -4,12 +4,12 @@ import ctypes
 import functools
 import platform
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch_tilescale.lowering.launch import KernelSpec
+from torch_tilescale.lowering.locks import ProcessLock
 from torch_tilescale.lowering.source_lines import for_emulator
 from torch_tilescale.runtime import cache
 from torch_tilescale.runtime.emulator import abi
@@ -63,14 +63,14 @@ class Core:
     run_cluster: Callable[..., int]
 
 
-_core_lock = threading.Lock()
+_core_lock = ProcessLock()
 _core: Core | None = None
 
 
 def load_core() -> Core:
     """The process's one core: its kernels all share the core's thread-local state."""
     global _core
-    with _core_lock:
+    with _core_lock.held():
         if _core is None:
             compiler = find_compiler()
             key = _key(compiler, *_CORE_FLAGS)
