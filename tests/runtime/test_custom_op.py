@@ -223,3 +223,16 @@ def test_cuda_graphs_replay_the_op():
         graph.replay()
         torch.testing.assert_close(out, x * y)
         torch.testing.assert_close(compiled(x), x * y + 1)
+
+
+def test_compile_time_arguments_keep_their_python_types():
+    @ts.custom_op("tests::kinds")
+    def kinds(x, pad=(0, 0), theirs=torch.float32, ours=T.float32):
+        x: T.Tensor(1)
+        out = T.empty(1)
+        matches = (pad == (1, 2)) + (theirs == torch.float16) + (ours == T.float16)
+        with T.Kernel(1, threads=32):
+            T.fill(out, matches)
+        return out
+
+    assert kinds(torch.zeros(1), (1, 2), torch.float16, torch.float16) == 3

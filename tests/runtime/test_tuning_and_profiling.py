@@ -8,7 +8,7 @@ import torch_tilescale.language as T
 from torch_tilescale import ArgumentError
 from torch_tilescale.autotuner import AutoTuner, set_autotune_inputs
 from torch_tilescale.profiler import do_bench
-from torch_tilescale.runtime import trials
+from torch_tilescale.runtime import trials, tuning
 from torch_tilescale.utils.tensor import torch_assert_close
 
 QUICK = {"warmup": 0, "rep": 0}
@@ -106,6 +106,11 @@ def test_bad_tuning_options_are_refused():
             lambda: ts.compile(program(), compile_flags="-DX=1"),
             "has '-DX=1', which TileScale cannot",
         ),
+        (lambda: ts.compile(program(), compile_flags="--ptxas-options=-v,--fmad=false"), "cannot"),
+        (
+            AutoTuner(ts.jit(program), [{}]).set_compile_args(out_idx=1).run,
+            "so out_idx cannot apply",
+        ),
         (lambda: ts.compile(program(), execution_backend="metal"), "no execution_backend 'metal'"),
     ]:
         with pytest.raises(ArgumentError, match=message):
@@ -151,8 +156,49 @@ def test_the_timers_agree():
     assert min(times) > 0.1 and max(times) < 1.3 * min(times)
 
 
+def test_a_later_launch_is_timed_on_what_the_earlier_left(monkeypatch):
+    @ts.jit(autotune=True)
+    def twice(out):
+        out: T.Tensor(4)
+        between = T.alloc_global(4)
+        with T.Kernel(1):
+            T.fill(between, 7)
+        with T.Kernel(1):
+            T.copy(between, out)
+
+    seen = []
+
+    def measure(family, default, sizes, device, values, count):
+        seen.append(values()[1].tolist())
+        return family.executable_of(default)
+
+    monkeypatch.setattr(tuning, "measured_choice", measure)
+    twice(out := torch.zeros(4))
+    assert seen[1] == out.tolist() == [7] * 4
+
+
+def test_every_config_is_built_for_a_gpu_before_timing():
+    candidates = [({}, ts.compile(program(block=n))) for n in (2, 4)]
+    assert trials._with_cubins(iter(candidates), 2, torch.device("cuda", 0)) == candidates
+
+
+def test_a_tuned_function_can_be_explained():
+    tuned = ts.autotune(configs=[{"block": 8}], **QUICK)(ts.jit(accumulate))
+    assert len(ts.explain(tuned, torch.ones(5), torch.ones(5)).kernels) == 1
+
+
+def test_made_up_inputs_ignore_the_default_dtype():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = ts.compile(program(), out_idx=1).get_profiler().run_once()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not torch.equal(found, found.bfloat16().float())
+
+
 def test_exports(tmp_path):
-    kernel = ts.compile(program(), compile_flags=["-O3", "-DNDEBUG"], execution_backend="cython")
+    flags = ["-O3", "-DNDEBUG", "--ptxas-options=-v,--register-usage-level=10"]
+    kernel = ts.compile(program(), compile_flags=flags, execution_backend="cython")
     kernel.export_sources(tmp_path / "new/kernel.cu", tmp_path / "host.cu")
     kernel.export_ptx(tmp_path / "kernel.ptx")
     assert (tmp_path / "new/kernel.cu").read_text() == ts.lower(program()).kernel_source

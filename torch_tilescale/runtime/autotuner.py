@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch_tilescale.runtime.executable import MAX_PLANS
 from torch_tilescale.runtime.jit import Bound, Jitted
 from torch_tilescale.runtime.kernel import NOT_AN_OP, Kernel
 from torch_tilescale.runtime.trials import AutotuneResult, Config, Trial
+from torch_tilescale.runtime.watching import Memo, Watched, watch
 
 _PASS_CONFIGS = "pass_configs"
 
@@ -44,7 +45,14 @@ class AutoTuner:
         def build(config: Config) -> Kernel:
             keywords, options = _split(config, self._options)
             made = self._make(**keywords)
-            return made if isinstance(made, Kernel) else compile(made, **options)
+            if not isinstance(made, Kernel):
+                return compile(made, **options)
+            if given := [name for name, value in options.items() if value not in (None, {})]:
+                raise ArgumentError(
+                    f"The tuner's function gives a compiled kernel, so {given[0]} cannot apply. "
+                    "Tune a function that returns a T.prim_func."
+                )
+            return made
 
         return self._trial.updated(options).run(build, self._configs)
 
@@ -66,11 +74,14 @@ class Tuned:
         functools.update_wrapper(self, jitted, updated=())
         self._jitted, self._configs, self._trial = jitted, configs, trial
         self._signature = inspect.signature(jitted._function)
-        self._results: dict[Hashable, AutotuneResult | None] = {}
-        self._chosen: dict[Hashable, AutotuneResult] = {}
+        self._results = Memo[AutotuneResult | None](MAX_PLANS)
+        self._chosen = Memo[AutotuneResult | None]()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else Bound(self, instance)
+
+    def __deepcopy__(self, memo: object) -> "Tuned":
+        return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         _torch_private.stop_dynamo(NOT_AN_OP)
@@ -90,6 +101,13 @@ class Tuned:
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
+    def _describe(self, /, *args: Any, **kwargs: Any) -> Any:
+        """For `explain`."""
+        if not self._jitted._eager:
+            return self._jitted._describe(*args, **kwargs)
+        kernel, values = self._launch(*args, **kwargs)
+        return kernel._describe(*values.values())
+
     def _launch(self, /, *args: Any, **kwargs: Any) -> tuple[Kernel, dict[str, Any]]:
         if (result := self._result(args, kwargs)) is None:
             return self._jitted._launch(*args, **kwargs)
@@ -108,12 +126,12 @@ class Tuned:
     def _result(self, args: Sequence[Any], kwargs: Config) -> AutotuneResult | None:
         """None if the call sets a tunable itself."""
         key = call_key(args, kwargs, self._jitted._run_time)
-        if key in self._results:
-            return self._results[key]
+        if found := self._results.get(key):
+            return found.value
         given = dict(zip(self._signature.parameters, args, strict=False), **kwargs)
         configs = self._configs
         configs = _checked(configs(*args, **kwargs)) if callable(configs) else configs
-        result = None
+        found = Watched(None)
         if not any(name in given for config in configs for name in config):
             # Calls that need the same kernels, with run-time sizes that are close, share a choice.
             request = self._jitted._request(args, {**kwargs, **_split(configs[0], {})[0]})
@@ -121,14 +139,11 @@ class Tuned:
                 _size_class(given[name]) for name in sorted(given) if name in self._jitted._run_time
             ]
             kind = request.key and frozen((request.key, sizes, configs))
-            result = self._chosen.get(kind) or self._tune(args, kwargs, configs)
-            if kind is not None:
-                self._chosen[kind] = result
-        if len(self._results) >= MAX_PLANS:
-            self._results.clear()
-        if key is not None:
-            self._results[key] = result
-        return result
+            tune = functools.partial(self._tune, args, kwargs, configs)
+            found = self._chosen.get(kind) or self._chosen.keep(
+                kind, watch(self._jitted._function, request.arguments, tune)
+            )
+        return self._results.keep(key, found).value
 
     def _tune(
         self, args: Sequence[Any], kwargs: Config, configs: Sequence[Config]

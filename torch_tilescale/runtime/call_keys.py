@@ -1,13 +1,17 @@
 """Dictionary keys for a call's arguments. None stands for a call that must not be remembered."""
 
+import dataclasses
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch_tilescale.language.values import Value
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# Zeros differ in sign, and `==` on a Value is a formula.
+_BY_TEXT = (float, np.floating, Value)
 
 
 class _Changeable(Exception):
@@ -52,12 +56,18 @@ def _frozen(value: Any) -> Any:
         return value
     if isinstance(value, tuple | list):
         return kind, *map(_frozen, value)
+    if isinstance(value, frozenset):
+        return kind, frozenset(map(_frozen, value))
     if isinstance(value, dict):
         return kind, *((_frozen(key), _frozen(item)) for key, item in value.items())
-    if isinstance(value, float | Value):  # Zeros differ in sign, and `==` on a Value is a formula.
+    if isinstance(value, _BY_TEXT):
         return kind, repr(value)
-    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat) or not isinstance(
-        value, Hashable
-    ):
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
         raise _Changeable
+    try:
+        hash(value)
+    except TypeError:
+        raise _Changeable from None
+    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:  # It takes 1 for 1.0.
+        return kind, value, *(_frozen(getattr(value, f.name)) for f in dataclasses.fields(kind))
     return kind, value

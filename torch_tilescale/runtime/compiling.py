@@ -29,7 +29,7 @@ _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
 # These set nvcc's effort and diagnostics, or concern headers that kernels here do not include.
 _IDLE_FLAG = re.compile(
     r"-O\d|-W.*|-w|-g|-lineinfo|-DNDEBUG|-DENABLE_BF16|-U__CUDA_NO_\w+|--expt-[\w-]+"
-    r"|--ptxas-options=.*|-std=c\+\+17"
+    r"|-std=c\+\+17|--ptxas-options=(,?(-v|--verbose|-O\d|--warn-[\w-]+|--register-usage-level=\d+))+"
 )
 
 

@@ -58,9 +58,9 @@ def _generate(kind: TensorSupplyType, param: Input) -> torch.Tensor:
             "tuning, use set_autotune_inputs or supply_prog."
         )
     tensor = torch.empty_strided(*layout, dtype=param.dtype, device=default_device())
-    values = torch.empty(
-        tensor.untyped_storage().nbytes() // param.dtype.itemsize, device=tensor.device
-    )
+    count = tensor.untyped_storage().nbytes() // param.dtype.itemsize
+    drawn_as = torch.float64 if param.dtype is torch.float64 else torch.float32
+    values = torch.empty(count, dtype=drawn_as, device=tensor.device)
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         values.fill_(kind is TensorSupplyType.One)
     elif param.dtype is torch.bool:

@@ -21,6 +21,7 @@ from torch_tilescale.runtime.executable import MAX_PLANS
 from torch_tilescale.runtime.interface import Interface
 from torch_tilescale.runtime.kernel import NOT_AN_OP, Kernel
 from torch_tilescale.runtime.ranks import Ranks
+from torch_tilescale.runtime.watching import Memo, Watched, watch
 
 _Made = TypeVar("_Made")
 _Names = tuple[str, ...]
@@ -46,6 +47,7 @@ class Request(NamedTuple):
 
     key: Hashable | None
     trace: Callable[[], tuple[Program, _Names]]
+    arguments: Sequence[object]
 
 
 class Jitted:
@@ -63,16 +65,19 @@ class Jitted:
         self._defaults = {name: parameter.default for name, parameter in parameters.items()}
         run_time = self._eager.run_time if self._eager else ()
         self._run_time: set[int | str] = {*run_time, *map([*parameters].index, run_time)}
-        self._sources: dict[Hashable, dict[str, Source]] = {}
-        self._kernels: dict[Hashable, tuple[Kernel, _Names]] = {}
-        self._interfaces: dict[Hashable, tuple[Interface, _Names]] = {}
-        self._launches: dict[Hashable, tuple[Kernel, _Names]] = {}
-        self._outlines: dict[Hashable, tuple[Interface, _Names]] = {}
+        self._sources = Memo[dict[str, Source]]()
+        self._kernels = Memo[tuple[Kernel, _Names]]()
+        self._interfaces = Memo[tuple[Interface, _Names]]()
+        self._launches = Memo[tuple[Kernel, _Names]](MAX_PLANS)
+        self._outlines = Memo[tuple[Interface, _Names]](MAX_PLANS)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
         return Bound(self, instance)
+
+    def __deepcopy__(self, memo: object) -> "Jitted":
+        return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         _torch_private.stop_dynamo(NOT_AN_OP)
@@ -81,7 +86,7 @@ class Jitted:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel for these arguments. Constants may be given by name, in place of tensors."""
-        return self._compiled(self._request(args, kwargs))[0]
+        return self._compiled(self._request(args, kwargs)).value[0]
 
     def par_compile(self, configs: Iterable[Mapping[str, Any] | Sequence[Any]]) -> list[Kernel]:
         """A kernel for each set of arguments."""
@@ -111,8 +116,8 @@ class Jitted:
 
     def _for_call(
         self,
-        table: dict[Hashable, tuple[_Made, _Names]],
-        make: Callable[[Request], tuple[_Made, _Names]],
+        table: Memo[tuple[_Made, _Names]],
+        make: Callable[[Request], Watched[tuple[_Made, _Names]]],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> tuple[_Made, dict[str, Any]]:
@@ -122,36 +127,35 @@ class Jitted:
         given.update(zip(self._defaults, args, strict=False), **kwargs)
         if (found := table.get(key)) is None:
             found = make(self._request(args, kwargs))
-            for name in found[1]:
+            for name in found.value[1]:
                 if given[name] is inspect.Parameter.empty:
                     raise ArgumentError(f"{self._name} was not given its argument {name}.")
-            if len(table) >= MAX_PLANS:
-                table.clear()
-            if key is not None:
-                table[key] = found
-        return found[0], {name: given[name] for name in found[1]}
+            table.keep(key, found)
+        made, taken = found.value
+        return made, {name: given[name] for name in taken}
 
-    def _traced(self, request: Request) -> tuple[Interface, _Names]:
+    def _traced(self, request: Request) -> Watched[tuple[Interface, _Names]]:
         if found := self._interfaces.get(request.key):
             return found
-        program, taken = request.trace()
+        (program, taken), checks = watch(self._function, request.arguments, request.trace)
         assert isinstance(program, Procedure)
-        found = Interface(program, None), taken
-        return found if request.key is None else self._interfaces.setdefault(request.key, found)
+        made = Interface(program, None), taken
+        return self._interfaces.keep(request.key, Watched(made, checks))
 
-    def _compiled(self, request: Request) -> tuple[Kernel, _Names]:
+    def _compiled(self, request: Request) -> Watched[tuple[Kernel, _Names]]:
         if found := self._kernels.get(request.key):
             return found
         once, group, root = (self._options.get(f"compile_{x}") for x in ("once", "group", "root"))
         with Ranks.of(once, group, root).reporting():
-            program, taken = request.trace()
-        found = compile(program, **self._options), taken
-        return found if request.key is None else self._kernels.setdefault(request.key, found)
+            (program, taken), checks = watch(self._function, request.arguments, request.trace)
+        made = compile(program, **self._options), taken
+        return self._kernels.keep(request.key, Watched(made, checks))
 
     def _request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
         if self._eager:
             return self._eager_request(self._eager, args, kwargs)
-        return Request(frozen((args, kwargs)), lambda: (self._made(args, kwargs), ()))
+        given = [*args, *kwargs.values()]
+        return Request(frozen((args, kwargs)), lambda: (self._made(args, kwargs), ()), given)
 
     def _made(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         program = self._function(*args, **kwargs)
@@ -184,15 +188,14 @@ class Jitted:
             return fixed | {n: None if n in absent else Undeclared(n, t) for n, t in pairs}
 
         if any(name in given for name in eager.run_time):
-            if (sources := self._sources.get(key)) is None:
-                sources = eager.sources(arguments())
-                if key is not None:
-                    self._sources[key] = sources
-            for name, source in sources.items():
+            sources = self._sources.get(key) or self._sources.keep(
+                key, watch(self._function, fixed.values(), lambda: eager.sources(arguments()))
+            )
+            for name, source in sources.value.items():
                 if name not in constants and source.parameter in given:
                     constants[name] = self._read(name, source, given[source.parameter])
         full_key = key and (key, *sorted(constants.items()))
-        return Request(full_key, lambda: eager.trace(arguments(), constants))
+        return Request(full_key, lambda: eager.trace(arguments(), constants), [*fixed.values()])
 
     def _bind(
         self, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -1,7 +1,7 @@
 """A user's tile program, compiled."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class _Plan(NamedTuple):
     """What every call with the same layouts shares."""
 
     complete: Completer
-    executables: Sequence[Executable]
+    executables: Iterable[Executable]
 
 
 class Kernel:
@@ -46,6 +46,10 @@ class Kernel:
     def __init__(self, interface: Interface, launches: Sequence[Variants]) -> None:
         self._interface, self._launches = interface, tuple(launches)
         self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    def __deepcopy__(self, memo: object) -> "Kernel":
+        """Like a function, so that a model that holds one can be copied."""
+        return self
 
     def __call__(self, *args: object) -> Any:
         _torch_private.stop_dynamo(NOT_AN_OP)
@@ -80,10 +84,16 @@ class Kernel:
         values = complete(args)
         for launch in self._launches[1:]:  # Before the first has changed anything.
             launch.check(values, known)
-        executables = [launch.choose(values, known, device) for launch in self._launches]
-        for executable in executables:
+
+        def choose(launch: Variants) -> Executable:
+            executable = launch.choose(values, known, device)
             executable.heap = self._heap
-        return _Plan(complete, executables), values
+            return executable
+
+        # Timing a launch runs it, so it must wait for what the earlier launches leave.
+        chosen = map(choose, self._launches)
+        is_timed_later = self._launches[0].measures and len(self._launches) > 1
+        return _Plan(complete, chosen if is_timed_later else list(chosen)), values
 
     def initialize(self, allocator: Any) -> None:
         """Calls that have no symmetric tensor get their ranks from this allocator's group."""

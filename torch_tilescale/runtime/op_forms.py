@@ -107,6 +107,7 @@ class EagerForm(_Form):
                     f"{name} must trace its function, which needs a value for {each}. Give it "
                     f"a default, or pass example={{{each!r}: ...}}."
                 )
+        self._examples = values
         constants = {n: value for n, value in example.items() if n not in parameters}
         try:
             procedure, taken = eager.trace(values | self._config, constants, _TRIAL_SIZE)
@@ -131,11 +132,8 @@ class EagerForm(_Form):
 
     def _keywords(self, args: Sequence[Any]) -> dict[str, Any]:
         """Torch leaves out the last arguments where they have their defaults."""
-        given = dict(zip(self._arguments, args, strict=False))
-        for name, value in given.items():
-            if isinstance(value, torch.dtype):
-                given[name] = dtype(value)
-        return given
+        given = zip(self._arguments, args, strict=False)
+        return {name: _like(self._examples[name], value) for name, value in given}
 
     def launch(self, args: Sequence[Any]) -> tuple[Kernel, list[Any]]:
         kernel, taken = self._marked._launch(**self._keywords(args))
@@ -163,6 +161,17 @@ class EagerForm(_Form):
                 f"With these arguments {self._name} {problems[0]}, but its schema is "
                 f"{self.schema}. Give custom_op an `example` that does the same."
             )
+
+
+def _like(example: object, value: Any) -> object:
+    """Torch passes lists and its own dtypes, which do not equal tuples and the language's."""
+    if value is None:
+        return None
+    if isinstance(example, DType):
+        return dtype(value)
+    if isinstance(example, tuple):
+        return type(example)(*value) if hasattr(example, "_fields") else tuple(value)
+    return value
 
 
 def _run_time(name: str, param: TensorParam | ScalarParam) -> _Argument:

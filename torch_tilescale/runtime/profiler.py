@@ -95,7 +95,10 @@ class Profiler:
         """Milliseconds for the kernel, or for `func` on the kernel's inputs."""
         inputs, timed = self._get_inputs(input_tensors), func or self.func
         options = warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode
-        return do_bench(lambda: timed(*inputs), *options)
+        # The events must be on the GPU that does the work. -1 leaves the current one.
+        gpus = (value.get_device() for value in inputs if isinstance(value, torch.Tensor))
+        with torch.cuda.device(next(gpus, -1)):
+            return do_bench(lambda: timed(*inputs), *options)
 
 
 def _copy(value: Any) -> Any:

@@ -6,14 +6,16 @@ import copy
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from torch_tilescale.lowering.errors import CompileError
+from torch_tilescale.lowering.launch import KernelSpec
 from torch_tilescale.runtime import cache, tuning
+from torch_tilescale.runtime.building import build_together
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.inputs import Input, TensorSupplyType
 from torch_tilescale.runtime.kernel import Kernel
@@ -109,7 +111,7 @@ class Trial:
                 "With compile_once, tune either the configs or the schedules, not both."
             )
         if on_gpu or launch.ranks.group is not None:  # Every rank takes part in each compile.
-            built += _with_cubins(candidates) if on_gpu else candidates
+            built += _with_cubins(candidates, len(configs), device) if on_gpu else candidates
 
         def each() -> Iterator[tuple[Config, Kernel]]:
             yield from built
@@ -196,13 +198,15 @@ def _buildable(
         raise errors[0]
 
 
-def _with_cubins(candidates: Iterator[tuple[Config, Kernel]]) -> list[tuple[Config, Kernel]]:
-    """NVRTC releases the GIL, so each cubin builds while the next kernel is being printed."""
-    found, builds = [], []
-    with ThreadPoolExecutor() as pool:
+def _with_cubins(
+    candidates: Iterator[tuple[Config, Kernel]], count: int, device: torch.device
+) -> list[tuple[Config, Kernel]]:
+    found = []
+
+    def specs() -> Iterator[KernelSpec]:
         for config, kernel in candidates:
             found.append((config, kernel))
-            builds += [pool.submit(launch.current.build) for launch in kernel._launches]
-    for build in builds:
-        build.result()
+            yield from kernel._specs
+
+    build_together(specs(), count, device, "Building")
     return found
