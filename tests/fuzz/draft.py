@@ -41,7 +41,7 @@ class Draft:
     def __init__(self, seed, fp8):
         self.random = random.Random(seed)
         self.types = [*_COMMON_TYPES * 2, *(name for name in LIMITS if fp8 or "float8" not in name)]
-        self._grid, self._threads = self.pick(*_GRIDS), self.pick(*_THREADS)
+        self._grid, self.threads = self.pick(*_GRIDS), self.pick(*_THREADS)
         self.tiles_in_grid = math.prod(self._grid)
         self.sizes = self.pick(
             [self.pick(*_EVEN_SIZES) for _ in range(3)],
@@ -56,6 +56,7 @@ class Draft:
         self.uniforms = ["bx", "x", "y", "n3"]  # Small run-time integers, the same in every thread.
         self.loops, self.variables = [], []
         self._parameters, self._dynamic, self._allocations = ["n3: T.int32"], {}, []
+        self._annotates = self.chance(0.2)
         self._lines, self._depth, self._names = [], 2, 0
 
     def pick(self, *options):
@@ -115,12 +116,35 @@ class Draft:
         self._parameters.append(f'{name}: T.Tensor(({", ".join(sizes)},), "{dtype}")')
         return name
 
+    def pad(self, tensor):
+        self._allocations.append(f"T.annotate_safe_value({{{tensor}: 2}})")
+
     def allocate(self, shape, dtype, space=None):
         space = space or self.pick("shared", "fragment", "fragment")
         tile = Tile(self.name(space[0]), tuple(shape), dtype, space)
         text = f'{tile.name} = T.alloc_{space}({tile.shape}, "{dtype}")'
-        (self.line if self.chance(0.2) else self._allocations.append)(text)
+        write = self.line if self.chance(0.2) else self._allocations.append
+        write(text)
+        if self._annotates and space != "reducer" and write != self.line and self.chance(0.3):
+            layout = self.spread(shape) if space == "fragment" else self._order(shape)
+            write(f"T.annotate_layout({{{tile.name}: {layout}}})")
         return tile
+
+    def spread(self, shape):
+        """A T.Fragment that uses most of the threads."""
+        names, terms, stride = "ijl"[: len(shape)], [], 1
+        for name, size in self.random.sample(list(zip(names, shape, strict=True)), len(shape)):
+            count = max(n for n in range(1, self.threads // stride + 1) if size % n == 0)
+            terms.append(f"{name} {self.pick(f'% {count}', f'// {size // count}')} * {stride}")
+            stride *= count
+        thread = f"lambda {', '.join(names)}: {' + '.join(terms)}"
+        return f"T.Fragment({tuple(shape)}, forward_thread_fn={thread})"
+
+    def _order(self, shape):
+        names = "ijl"[: len(shape)]
+        padded = f"{', '.join(names[:-1])}{', ' * (len(shape) > 1)}{names[-1]} + {names[-1]} // 8"
+        place = self.pick(", ".join(reversed(names)), padded)
+        return f"T.Layout({tuple(shape)}, lambda {', '.join(names)}: ({place},))"
 
     def wrote(self, tile, bound):
         tile.bound, tile.unread = max(tile.bound, bound), True
@@ -167,7 +191,7 @@ class Draft:
                 "def kernel(",
                 *(f"    {parameter}," for parameter in self._parameters),
                 "):",
-                f"    with T.Kernel({across}, {down}, threads={self._threads}) as (x, y):",
+                f"    with T.Kernel({across}, {down}, threads={self.threads}) as (x, y):",
                 f"        bx = x + {across} * y",
                 *(f"        {allocation}" for allocation in self._allocations),
                 *self._lines,

@@ -106,6 +106,8 @@ def _loop(d, extents, target, limit=None):
     order = list(indices) if d.chance(0.8) else d.random.sample(list(indices), len(indices))
     sizes = [limit if limit and name == "i" else str(indices[name]) for name in order]
     hint = f", coalesced_width={d.pick(2, 4, 8)}" * d.chance(0.12)
+    if not limit and d.chance(0.03):
+        hint = f", loop_layout={d.spread([indices[name] for name in order])}"
     with d.block(f"for {', '.join(order)} in T.Parallel({', '.join(sizes)}{hint})"):
         yield _Body(d, indices, target, d.pick("float32", "int32"))
 
@@ -153,7 +155,8 @@ def shift(d):
     """Only the guard keeps the index inside the tile."""
     src = d.existing() or load(d)
     tile, axis = load(d, src.shape, d.dtype(src.bound)), d.between(0, len(src.shape) - 1)
-    names, size, by = list("ijl"[: len(src.shape)]), src.shape[axis], d.pick(1, 2, 8, d.uniform())
+    names, size = list("ijl"[: len(src.shape)]), src.shape[axis]
+    by = d.pick(min(1, size - 1), size // 2, d.uniform())
     moved = [f"{name} {d.pick('+', '-')} {by}" if name == "ijl"[axis] else name for name in names]
     to, origin = d.pick((names, moved), (moved, names))
     with d.block(f"for {', '.join(names)} in T.Parallel({', '.join(map(str, src.shape))})"):
@@ -170,6 +173,19 @@ def mask(d):
     arms = d.pick(f"{tile.name}[i, j], -2", f"1, {tile.name}[i, j]", "0, -3")
     with d.block(f"for i, j in T.Parallel({rows}, {columns})"):
         d.line(f"{tile.name}[i, j] = T.if_then_else({test}, {arms})")
+    d.wrote(tile, 3)
+
+
+def by_threads(d):
+    """Each of the first threads sets one element, from another tile's."""
+    tile, thread = d.existing() or load(d), d.name("thread")
+    axis = d.between(0, len(tile.shape) - 1)
+    count = min(tile.shape[axis], d.threads)
+    key = [thread if dim == axis else f"{d.uniform()} % {n}" for dim, n in enumerate(tile.shape)]
+    d.line(f"{thread} = T.get_thread_binding()")
+    with d.block(f"if {thread} < {count}"):
+        value, _ = _Body(d, {thread: count}, tile, "int32").operand()
+        d.line(f"{tile.name}[{', '.join(key)}] = {value} % 7 - 3")
     d.wrote(tile, 3)
 
 

@@ -96,7 +96,8 @@ _WEIGHTS = {
     tile_statements.store: 1,
     tile_statements.copy: 5,
     tile_statements.fill: 1.5,
-    tile_statements.view: 1,
+    tile_statements.view: 2,
+    parallel_loops.by_threads: 0.7,
     tile_statements.gemm: 5,
     tile_statements.reduce: 4,
     tile_statements.scan: 2,
@@ -108,7 +109,7 @@ _WEIGHTS = {
     parallel_loops.shift: 1,
     tile_statements.two_gemms: 1,
     tile_statements.overwrite: 1,
-    _set_element: 0.5,
+    _set_element: 1,
 }
 
 

@@ -1,7 +1,7 @@
 """Runs a tile program's own text in torch, with none of the compiler.
 
 Every value is a float64 that holds a whole number, so each order of a sum gives the same result.
-A `T.Parallel` runs once, on tensors of indices, and its guards become masks.
+A `T.Parallel` runs once, on tensors of indices, and its guards become masks. So do tests of `thread`.
 """
 
 import ast
@@ -40,6 +40,8 @@ def _rounded(value, dtype):
 
 
 class _Buffer:
+    outside = 0
+
     def __init__(self, language, data, dtype, on_chip):
         self.language, self.data, self.dtype, self.on_chip = language, data, dtype, on_chip
 
@@ -57,7 +59,7 @@ class _Buffer:
 
     def __getitem__(self, indices):
         places, inside = self._places(indices)
-        value = torch.where(inside, self.data[tuple(places)], 0)
+        value = torch.where(inside, self.data[tuple(places)], self.outside)
         _require(not value.isnan().any(), "an element is read before it is written")
         return value
 
@@ -129,10 +131,6 @@ def _scan(running):
     return run
 
 
-def _coordinates(grid):
-    return itertools.product(*map(range, grid)) if len(grid) > 1 else range(*grid)
-
-
 class _Language:
     """Stands for `T`. A run-time size or a number parameter has its value in its name: `m37`."""
 
@@ -146,7 +144,7 @@ class _Language:
     dynamic = staticmethod(lambda name: int(name[1:]))
     Tensor = staticmethod(lambda shape, dtype: (shape, None, dtype))
     StridedTensor = staticmethod(lambda shape, strides, dtype: (shape, strides, dtype))
-    Kernel = staticmethod(lambda *grid, threads=128: _coordinates(grid))
+    Layout = Fragment = annotate_layout = staticmethod(lambda *args, **options: None)
     serial = unroll = staticmethod(lambda *bounds: range(*map(int, bounds)))
     Pipelined = staticmethod(lambda *bounds, num_stages=None: range(*map(int, bounds)))
     alloc_var = staticmethod(lambda dtype, init: _number(init))
@@ -166,6 +164,14 @@ class _Language:
     cumsum = _scan(torch.cumsum)
     cummax = _scan(lambda value, dim: value.cummax(dim).values)
 
+    def Kernel(self, *grid, threads=128):
+        self.get_thread_binding = lambda: torch.arange(threads)
+        return itertools.product(*map(range, grid)) if len(grid) > 1 else range(*grid)
+
+    def annotate_safe_value(self, values):
+        for tensor, value in values.items():
+            tensor.outside = value
+
     def alloc_shared(self, shape, dtype):
         return _Buffer(self, torch.full(shape, math.nan, dtype=torch.float64), dtype, True)
 
@@ -174,7 +180,7 @@ class _Language:
     def reshape(self, src, shape):
         return _Buffer(self, src.data.view(shape), src.dtype, src.on_chip)
 
-    def Parallel(self, *extents, coalesced_width=None):
+    def Parallel(self, *extents, **hints):
         indices = torch.meshgrid(*(torch.arange(int(n)) for n in extents), indexing="ij")
         self.active = self.iterations = torch.ones_like(indices[0], dtype=torch.bool)
         yield indices if len(indices) > 1 else indices[0]
@@ -195,9 +201,8 @@ class _Language:
         if valid_rows is None:
             dst.write(value, like=src)
         else:
-            kept = dst.read(like=src).reshape(value.shape)
-            valid = torch.arange(len(value))[:, None] < valid_rows
-            dst.write(torch.where(valid, value, kept), like=src)
+            with self.only(torch.arange(len(value))[:, None] < valid_rows, True):
+                dst.write(value, like=src)
 
     def fill(self, dst, value=0):
         dst = _Region.of(dst)
@@ -251,7 +256,7 @@ class _Vectorize(ast.NodeTransformer):
 
     def visit_If(self, node):
         self.generic_visit(node)
-        if not self.in_parallel:
+        if not (self.in_parallel or "thread" in ast.unparse(node.test)):
             return node
         if isinstance(node.body[0], ast.Continue):
             return ast.Expr(_call("skip", node.test))

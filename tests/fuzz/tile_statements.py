@@ -29,6 +29,8 @@ def load(d, shape=None, dtype=None, space=None):
     if d.chance(0.2):
         sizes, starts = [4, *sizes], [d.uniform(), *starts]
     tensor = d.tensor(tuple(sizes), tile.dtype if d.chance(0.85) else d.dtype())
+    if d.chance(0.05):
+        d.pad(tensor)
     hint = ", disable_tma=True" * d.chance(0.1)
     d.line(f"T.copy({tensor}[{', '.join(starts)}], {tile.name}{hint})")
     return d.wrote(tile, INPUT_BOUND)
