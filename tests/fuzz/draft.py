@@ -23,7 +23,7 @@ _GRIDS = ((1, 1), (2, 1), (1, 3), (2, 2), (2, 2), (5, 1), (4, 2), (3, 3))
 _THREADS = (128, 128, 128, 128, 256, 256, 64, 32, 96, 160, 192, 384, 48, 100)
 _EVEN_SIZES = (16, 32, 32, 48, 64, 64, 64)
 _ODD_SIZES = (2, 3, 5, 7, 8, 10, 12, 17, 24, 33, 40, 50, 65)
-_LARGEST_TILE = 8192
+LARGEST_TILE = 8192
 _PASS_CONFIGS = ("tl.disable_warp_specialized", "tl.disable_tma_lower", "tl.disable_wgmma")
 
 
@@ -82,7 +82,7 @@ class Draft:
 
     def matrix(self):
         rows, columns = self.size(), self.size()
-        return rows, columns if rows * columns <= _LARGEST_TILE else min(self.sizes)
+        return rows, columns if rows * columns <= LARGEST_TILE else min(self.sizes)
 
     def dtype(self, bound=INPUT_BOUND):
         return self.pick(*[name for name in self.types if LIMITS[name] >= bound] or ["float32"])

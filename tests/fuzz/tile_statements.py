@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from fuzz.draft import INPUT_BOUND, LIMITS
+from fuzz.draft import INPUT_BOUND, LARGEST_TILE, LIMITS
 
 _WIDE = ("float32", "int32")
 _SUMS = {"int8": "int32", "float64": "float64"}
@@ -21,7 +21,11 @@ def load(d, shape=None, dtype=None, space=None):
     for extent in tile.shape:
         sizes.append(extent * d.pick(1, 2, 3) + (d.pick(0, 0, -8, 8) if tidy else d.between(-3, 3)))
         offset = "" if tidy else d.pick("", "", " + 1", " - 2", " + 8")
-        step = element(d) if d.chance(0.05) else d.uniform().replace("n3", "bx")
+        step = (
+            element(d)
+            if d.chance(0.4 if tile is old else 0.05)
+            else d.uniform().replace("n3", "bx")
+        )
         starts.append(d.pick("0", *[f"{step} * {extent}"] * 2) + offset)
     sizes = [max(size, 2) for size in sizes]
     if d.chance(0.2):
@@ -180,8 +184,10 @@ def gemm(d, left=None):
 
     acc = d.existing(suits) if d.chance(0.7 if d.loops else 0.4) else None
     (m, n), k = acc.shape if acc else d.matrix(), d.size()
-    k = k if max(m, n) * k <= 8192 else min(d.sizes)
+    k = k if max(m, n) * k <= LARGEST_TILE else min(d.sizes)
     m, k = left.shape if left else (m, k)
+    if max(m, k) * n > LARGEST_TILE:
+        acc, n = None, min(d.sizes)
     if acc and n % 32 == 0 and d.chance(0.1):
         n //= 2
     types = ["float32", "float64"][: 1 + d.chance(0.3)]
