@@ -121,9 +121,10 @@ class _Arranger:
             axes = self._new.axes(len(shape))
             store = Store(stmt.dst.buffer, tuple(stmt.dst.element(axes)), stmt.value)
             return [Parallel(axes, shape, (store,), where=stmt.where, id=stmt.id)]
-        if isinstance(stmt, Copy) and self._is_plain(stmt):
+        is_plain_copy = isinstance(stmt, Copy) and self._is_plain(stmt)
+        if isinstance(stmt, Copy) and is_plain_copy and stmt.src.buffer is not stmt.dst.buffer:
             return [replace(self._element_copy(stmt), id=stmt.id)]
-        if isinstance(stmt, (Reduce, Scan)):
+        if is_plain_copy or isinstance(stmt, (Fill, Reduce, Scan)):
             return as_one(stmt, list(self._new.through_fragments(stmt, stored)))
         name = stored[0].buffer.name
         raise LayoutError(
@@ -136,7 +137,7 @@ class _Arranger:
     def _is_plain(self, copy: Copy) -> bool:
         by_threads = copy.prefer in (None, "sync") and copy.mask is None and not copy.to_tf32
         spaces = (copy.src.buffer.space, copy.dst.buffer.space)
-        return by_threads and copy.src.buffer is not copy.dst.buffer and "local" not in spaces
+        return by_threads and "local" not in spaces
 
     def _element_copy(self, copy: Copy) -> Parallel:
         loop = self._new.element_copy(copy.src, copy.dst, copy)

@@ -244,3 +244,26 @@ def test_preferences_that_make_no_sense():
         preferring("dma")
     with refused("both disables TMA and prefers it"):
         preferring("tma", disable_tma=True)
+
+
+@pytest.mark.parametrize("way", ["plainly", "by a layout", "by a view", "padded", "from a slice"])
+def test_an_origin_is_read_before_the_copy_changes_it(device, way):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 32), T.int32), Y: T.Tensor((16, 32), T.int32)):
+        with T.Kernel(1):
+            tile, held = T.alloc_shared((16, 32), T.int32), T.alloc_fragment((32, 32), T.int32)
+            if way == "by a layout":
+                T.annotate_layout({tile: T.Layout((16, 32), lambda i, j: (j, i))})
+            if way == "padded":
+                T.annotate_safe_value({X: 1})
+            T.fill(tile, 5)
+            T.copy(X, held)
+            if way == "by a view":
+                T.copy(T.reshape(X, (64, 16))[2 * tile[0, 0], 0], T.reshape(tile, (32, 16)))
+            else:
+                T.copy((held if way == "from a slice" else X)[tile[0, 0], 0], tile)
+            T.copy(tile, Y)
+
+    x, y = integers(32, 32, dtype=torch.int32).abs(), torch.zeros(16, 32, dtype=torch.int32)
+    run(kernel, device, x, y)
+    assert_equal(y, x[5:21])

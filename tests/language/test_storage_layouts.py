@@ -85,3 +85,19 @@ def test_atomics_follow_an_order(device):
     x, y = integers(4, 8, dtype=torch.int32), torch.full((4, 8), -2, dtype=torch.int32)
     run(raised, device, x, y)
     assert_equal(y.view(8, 4), x.T.clamp(min=-2))
+
+
+def test_a_copy_within_a_tile_follows_its_order(device):
+    @T.prim_func
+    def lowered(X: T.Tensor((16, 32))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((16, 32), T.float32)
+            T.annotate_layout({tile: T.Layout((16, 32), lambda i, j: (j, i))})
+            T.copy(X, tile)
+            T.copy(tile[0:15, :], tile[1:16, :])
+            T.copy(tile, X)
+
+    x = integers(16, 32)
+    expected = torch.cat([x[:1], x[:15]])
+    run(lowered, device, x)
+    assert_equal(x, expected)

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from torch_tilescale.lowering.dtypes import BYTES, C_TYPES
 from torch_tilescale.lowering.errors import ProgramError
@@ -27,6 +28,7 @@ from torch_tilescale.lowering.ir.nodes import (
 from torch_tilescale.lowering.ir.scalar import Expr, tirx
 
 _Indices = Sequence[Expr]
+_S = TypeVar("_S", bound=Stmt)
 
 
 @dataclass(frozen=True)
@@ -165,11 +167,16 @@ class Resolver:
             alias = self.aliases.get(stmt.buffer.name)
             if not isinstance(alias, View):
                 return (stmt,)
-            held, stmt = self._read_first(stmt, alias)
+            in_parts = BYTES[alias.dtype] > alias.base.element_bytes
+            held, stmt = self._read_first(stmt, alias.base) if in_parts else ((), stmt)
             return (*held, *alias.stores(stmt))
         if isinstance(stmt, Invoke):
             return (self._with_addresses(stmt),)
         before: list[Stmt] = []
+        target = walk.target(stmt)
+        if target and self._root(target).name in walk.loaded(walk.expressions(stmt)):
+            held, stmt = self._read_first(stmt, self._root(target))
+            before += held
         after: list[Stmt] = []
         for field, region in [*vars(stmt).items()]:
             if not isinstance(region, Region) or not (
@@ -190,21 +197,21 @@ class Resolver:
             stmt = replace(stmt, **{field: found})  # type: ignore[arg-type]
         return (*before, stmt, *after)
 
-    def _read_first(self, store: Store, view: View) -> tuple[Body, Store]:
-        """A wide element is stored in parts, and the first must not change what the rest read."""
+    def _read_first(self, stmt: _S, written: Buffer) -> tuple[Body, _S]:
+        """A tile or a wide element is stored in parts. The first must not change the operands that
+        the rest read."""
         steps: list[Stmt] = []
 
         def held(expr: Expr) -> Expr:
-            if view.base.name not in walk.loaded([expr]):
+            if written.name not in walk.loaded([expr]):
                 return expr
             register = registers(self.names.fresh("held"), dtype=scalar.dtype_of(expr))
             self.buffers[register.name] = register
-            steps.append(replace(assign(register, expr), where=store.where))
+            steps.append(replace(assign(register, expr), where=stmt.where))
             return register.load(0)
 
-        if BYTES[view.dtype] > view.base.element_bytes:
-            store = walk.map_operands(store, held)
-        return tuple(steps), store
+        stmt = walk.map_operands(stmt, held)
+        return tuple(steps), stmt
 
     @staticmethod
     def _keeps_contents(stmt: Stmt) -> bool:

@@ -205,11 +205,10 @@ class Builder:
         steps: Body = (stmt,)
         if not hasattr(stmt, "body"):  # A block's heading was checked before its body.
             self.reads.use(walk.expressions(stmt), stmt.where)
-            if self.aliases:
-                steps = Resolver(self.aliases, self.names, self.buffers).resolve(
-                    replace(stmt, id=None)
-                )
-                steps = (Group(steps, id=stmt.id, where=stmt.where),) if stmt.id else steps
+            resolver = Resolver(self.aliases, self.names, self.buffers)
+            resolved = resolver.resolve(replace(stmt, id=None))
+            if self.aliases or len(resolved) > 1:
+                steps = (Group(resolved, id=stmt.id, where=stmt.where),) if stmt.id else resolved
             for name in () if snapshot else sorted(walk.writes(steps)):
                 self.reads.write(name, stmt.where)
         self.frames[-1].body += steps
