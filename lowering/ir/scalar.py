@@ -8,14 +8,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from torch_tilescale.lowering.dtypes import C_TYPES, NARROW_FLOATS, is_float
+from torch_tilescale.lowering.interrupts import interrupts_deferred
 from torch_tilescale.lowering.sizes import Size
 
 _excepthook = sys.excepthook
-import tvm  # noqa: E402
-import tvm_ffi  # noqa: E402
-from tvm import sym, tirx  # noqa: E402
+with interrupts_deferred():  # Half imported, TVM can never be imported again.
+    import tvm
+    import tvm_ffi
+    from tvm import sym, tirx
 
-sys.excepthook = _excepthook  # TVM installs its own.
+    sys.excepthook = _excepthook  # TVM installs its own.
 
 __all__ = ["sym", "tirx", "tvm", "tvm_ffi"]
 

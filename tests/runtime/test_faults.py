@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -139,6 +141,30 @@ def test_ctrl_c_during_a_build(monkeypatch, owner, name):
         patch.setattr(owner, name, lambda *_: signal.default_int_handler(signal.SIGINT, None))
         check(jitted)
     check(jitted)
+
+
+def test_ctrl_c_while_the_compiler_is_first_imported(monkeypatch):
+    monkeypatch.undo()  # The usual cache has the emulator's core.
+    script = """
+import signal, sys, torch_tilescale
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "tvm.ir":
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+sys.meta_path.insert(0, Interrupter())
+try:
+    import torch_tilescale.language
+except KeyboardInterrupt:
+    import test_faults
+    test_faults.check()
+    print("recovered")
+"""
+    paths = [os.path.dirname(__file__), str(cache.PACKAGE_FOLDER.parent)]
+    script = f"import sys; sys.path[:0] = {paths}{script}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "recovered\n", done.stderr
 
 
 def test_a_fork_while_another_thread_builds(fork):
