@@ -44,18 +44,43 @@ def installed(pytestconfig, tmp_path_factory):
     return site
 
 
-def test_the_wheel_holds_every_source_under_one_name(installed, pytestconfig):
-    def files(top):
-        return {
-            os.path.relpath(os.path.join(folder, name), top)
-            for folder, _, names in os.walk(top, followlinks=True)
-            for name in names
-            if not name.endswith(".pyc")
-        }
+def files(top):
+    return {
+        os.path.relpath(os.path.join(folder, name), top)
+        for folder, _, names in os.walk(top, followlinks=True)
+        for name in names
+        if not name.endswith(".pyc")
+    }
 
+
+def test_the_wheel_holds_every_source_under_one_name(installed, pytestconfig):
     names = [path.name for path in installed.iterdir() if path.suffix != ".dist-info"]
     assert names == ["torch_tilescale"]
     assert files(installed / "torch_tilescale") == files(pytestconfig.rootpath / "torch_tilescale")
+
+
+def test_a_git_url_installs_what_the_wheel_holds(installed, pytestconfig, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    copy_sources(pytestconfig.rootpath, source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    alone = {"PATH": os.environ["PATH"]}  # Without the user's own settings and hooks.
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        subprocess.run([*git, *command], cwd=source, env=alone, check=True, capture_output=True)
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--no-cache-dir"
+    url = f"git+{source.as_uri()}"
+    done = python("-m", "pip", "install", *offline, "--target", "site", url, folder=tmp_path)
+    assert done.returncode == 0, done.stderr
+    needed = files(installed / "torch_tilescale")
+    assert files(tmp_path / "site/torch_tilescale") == needed
+    (points,) = tmp_path.glob("site/*.dist-info/entry_points.txt")
+    assert points.read_text() == next(installed.glob("*.dist-info/entry_points.txt")).read_text()
+
+
+def test_the_installed_demo_runs(installed, tmp_path):
+    done = python(
+        "-m", "torch_tilescale", "demo", folder=tmp_path, PYTHONPATH=search_path(installed)
+    )
+    assert "The result matches eager." in done.stdout and not done.returncode, done.stderr
 
 
 def test_torch_finds_the_installed_backend_with_no_import(installed, tmp_path):

@@ -40,7 +40,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
         raise TypeError(f"explain's fn is {fn!r}; it must be a function or a module.")
     if type(fn).__module__ in _KERNEL_MODULES:
         specs = fn._describe(*args, **kwargs)  # type: ignore[attr-defined]
-        return Report([Kernel.of(s.name, False, "", "", s) for s in specs], declined=[], graphs=0)
+        return Report([Kernel._of(s.name, False, "", "", s) for s in specs], declined=[], graphs=0)
     if problem := hooks.why_unfit():
         raise TileScaleError(f"The backend leaves every graph to Inductor: {problem}")
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

@@ -39,7 +39,9 @@ class Kernel:
     choice: Choice = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, summary: str, backward: bool, location: str, op: str, spec: KernelSpec) -> "Kernel":
+    def _of(
+        cls, summary: str, backward: bool, location: str, op: str, spec: KernelSpec
+    ) -> "Kernel":
         assert spec.choice
         return cls(
             summary, backward, location, op, spec.name, spec.source, spec.schedule, spec.choice
@@ -115,7 +117,7 @@ def entry(candidate: Candidate, reason: str | None, backward: bool) -> Entry:
     spec = candidate.offer.kernel()
     if spec is None:
         return Declined(*subject, "a size is 0, so no kernel is needed")
-    return Kernel.of(*subject, candidate.offer.op, spec)
+    return Kernel._of(*subject, candidate.offer.op, spec)
 
 
 def _location(node: fx.Node) -> str:
