@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torch_tilescale.backend.fusion import nodes
 from torch_tilescale.backend.fusion.fuse import fuse_products
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.ops.expression import terms, text
@@ -121,6 +122,27 @@ def test_rewritten_graphs_keep_their_meaning(assert_near):
         assert_near(outcome(WithoutKernels(module).run, inputs), outcome(fn, inputs), 2**-8)
     fused = {(ops._fused_gemm.default, *how) for how in [(1, False), (2, False), (2, True)]}
     assert fused | {(ops._gemms.default, count, False) for count in (2, 3)} <= set(seen)
+
+
+def test_fusion_walks_no_further_in_a_deeper_model(monkeypatch):
+    def layers(x, weights):
+        saved = []
+        for w in weights:
+            saved.append(x := (x @ w).relu())
+        return saved
+
+    def steps(depth):
+        x, *weights = torch.empty(1 + depth, 64, 64, dtype=torch.half)
+        graph = make_fx(layers, tracing_mode="fake")(x, weights).graph
+        walked.clear()
+        fuse_products(graph, Policy(force=True, emulate=True))
+        return len(walked)
+
+    walked, following = [], nodes.following
+    monkeypatch.setattr(
+        nodes, "following", lambda node: (walked.append(x) or x for x in following(node))
+    )
+    assert 0 < steps(40) <= 12 * steps(4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Finds all the pointwise work that a GEMM's kernel could do, as terms."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -78,14 +79,15 @@ class Region:
     def _grow(self) -> None:
         seeded = {node: self._seed(position) for position, node in enumerate(self.seeds)}
         pending = set(seeded)
-        for node in (self.anchor, *nodes.following(self.anchor)):
+        for node in itertools.chain([self.anchor], nodes.following(self.anchor)):
             if not pending or len(self.members) == _MOST_MEMBERS:
                 break
             if node in pending:
                 pending.remove(node)
                 if member := seeded[node] if node in seeded else self._member(node):
                     self.members[node] = member
-                    pending.update(node.users)
+                    # Waiting for any other user could mean a walk to the graph's end.
+                    pending.update(filter(_may_join, node.users))
 
     def _seed(self, position: int) -> Member | None:
         node, product = self.seeds[position], self.products[0 if self.halves else position]
@@ -189,6 +191,10 @@ class Region:
         term = next((term for term, known in self.inputs.items() if known == read), new)
         self.inputs[term] = read
         return term
+
+
+def _may_join(node: fx.Node) -> bool:
+    return node.target in (*nodes.RESHAPES, aten.alias.default) or nodes.is_pointwise(node)
 
 
 def _may_jump(term: Term) -> bool:
