@@ -15,6 +15,7 @@ import torch
 
 EXACT = 2**24  # float32 holds every whole number up to here.
 TF32_EXACT = 2**11
+FP8_SUMS_EXACT = 2**12  # Hopper adds fp8 products with fewer bits than float32 has.
 _TILE_OPERATIONS = ("copy", "fill", "clear", "gemm", "reduce_", "cum", "atomic_add", "finalize_")
 
 
@@ -229,7 +230,8 @@ class _Language:
         a, b = a.T if transpose_A else a, b.T if transpose_B else b
         start = _number(0) if clear_accum else C.read()
         _require(max(a.abs().max(), b.abs().max()) <= TF32_EXACT, "an operand is too large")
-        _require((a.abs() @ b.abs() + start.abs()).max() < EXACT / 16, "a product is too large")
+        most = FP8_SUMS_EXACT if "float8" in _Region.of(A).buffer.dtype else EXACT / 16
+        _require((a.abs() @ b.abs() + start.abs()).max() < most, "a product is too large")
         C.write(start + a @ b)
 
 
