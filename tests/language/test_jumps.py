@@ -169,3 +169,17 @@ def test_persistent_loops_visit_each_tile_once_in_strips(device, style):
         run(number, device, order)
         order = order.T if style == "while by rows" else order
         assert [order[at] for at in _strips(*order.shape, 3)] == [*range(order.numel())]
+
+
+def test_a_loop_that_breaks_may_change_what_its_limit_read(device):
+    @T.prim_func
+    def kernel(X: T.Tensor(8, T.int32)):
+        with T.Kernel(1):
+            for k in T.serial(X[0]):
+                if k == 6:
+                    break
+                T.fill(X[k : k + 1], k)
+
+    x = torch.full((8,), 4, dtype=torch.int32)
+    run(kernel, device, x)
+    assert_equal(x, [0, 1, 2, 3, 4, 4, 4, 4])

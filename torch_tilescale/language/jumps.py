@@ -11,7 +11,7 @@ from torch_tilescale.language.builder import current
 from torch_tilescale.lowering.errors import Location
 from torch_tilescale.lowering.ir import scalar, walk
 from torch_tilescale.lowering.ir.build import assign
-from torch_tilescale.lowering.ir.nodes import Body, Buffer, For, If, Parallel, Stmt, While
+from torch_tilescale.lowering.ir.nodes import Body, Buffer, For, Group, If, Parallel, Stmt, While
 from torch_tilescale.lowering.ir.scalar import tirx
 
 # A serial loop that may be longer stops at a `break`. Others run on with nothing to do, and keep an
@@ -86,8 +86,9 @@ def _is_open_ended(loop: For) -> bool:
 def _as_while(loop: For) -> While:
     builder = current()
     index, end = builder.register(loop.var.name), builder.register(f"{loop.var.name}_end")
-    builder.emit(assign(index, loop.start))
-    builder.emit(assign(end, loop.stop))
+    for register, limit in ((index, loop.start), (end, loop.stop)):
+        # As a block it is not checked again, now that the body may have written what it reads.
+        builder.emit(Group((replace(assign(register, limit), where=loop.where),), where=loop.where))
     advance = replace(assign(index, index.load(0) + loop.step), where=loop.where)
     body = walk.substitute(loop.body, {loop.var: index.load(0)})
     return While(index.load(0) < end.load(0), (*body, advance))
