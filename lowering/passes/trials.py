@@ -20,7 +20,7 @@ from torch_tilescale.lowering.schedule.budgets import (
 from torch_tilescale.lowering.schedule.drafts import Draft, warp_counts
 from torch_tilescale.lowering.schedule.feeds import no_feeds
 from torch_tilescale.lowering.schedule.outline import Outline
-from torch_tilescale.lowering.schedule.resolve import resolve
+from torch_tilescale.lowering.schedule.resolve import check_warps, resolve
 
 # More are the chooser's last resort, which a conversion is better than.
 _MOST_THREADS = 3 * WARPGROUP
@@ -66,6 +66,7 @@ class _Trials:
         """Each count of threads that a schedule may have, with the program as they would run it."""
         program, threads = self._program, self._program.threads
         if program.schedule and self._is_scheduled:
+            check_warps(program.schedule)
             threads = max(role.team_warps for role in program.schedule.roles) * WARP
         elif self._has_gemm:
             yield program, threads

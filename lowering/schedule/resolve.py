@@ -34,8 +34,6 @@ def _repeated(names: Iterable[str]) -> str | None:
 
 
 def _check_declarations(outline: Outline, schedule: WSSchedule) -> None:
-    if not schedule.roles:
-        raise ScheduleError("A schedule needs at least one role.", schedule.where)
     for kind, declared in (
         ("role", [(role.name, role.where) for role in schedule.roles]),
         ("pipeline", [(pipeline.name, pipeline.where) for pipeline in schedule.pipelines]),
@@ -44,7 +42,7 @@ def _check_declarations(outline: Outline, schedule: WSSchedule) -> None:
         if name := _repeated(name for name, _ in declared):
             places = (where for other, where in declared if other == name)
             raise ScheduleError(f"Two {kind}s are named {name!r}.", *places)
-    _check_warps(schedule)
+    check_warps(schedule)
     holders: dict[str, WSPipeline] = {}
     for pipeline in schedule.pipelines:
         for buffer in pipeline.buffers:
@@ -65,7 +63,9 @@ def _check_declarations(outline: Outline, schedule: WSSchedule) -> None:
             holders[buffer] = pipeline
 
 
-def _check_warps(schedule: WSSchedule) -> None:
+def check_warps(schedule: WSSchedule) -> None:
+    if not schedule.roles:
+        raise ScheduleError("A schedule needs at least one role.", schedule.where)
     roles = sorted(schedule.roles, key=lambda role: role.warps_lo)
     for first, second in itertools.pairwise(roles):
         if second.warps_lo < first.warps_hi:
