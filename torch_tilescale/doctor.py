@@ -87,8 +87,8 @@ def _gpus() -> Iterator[_Finding]:
         major, minor = torch.cuda.get_device_capability(index)
         found = f"{torch.cuda.get_device_name(index)}, sm_{major}{minor}."
         reason = Policy().why_not_on(torch.device("cuda", index))
-        problem = reason and f"The backend leaves it to Inductor: {reason}."
-        yield _Finding(f"GPU {index}", found, problem, needed=False)
+        left = reason and f"The backend leaves it to Inductor: {reason}."
+        yield _Finding(f"GPU {index}", found, left, needed=False)
 
 
 def _nvrtc() -> _Finding:

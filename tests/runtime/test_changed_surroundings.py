@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import runpy
 import types
 
 import numpy as np
@@ -85,6 +86,41 @@ def test_a_modules_mode_and_a_copy_of_it():
     layer.unrelated = 1
     assert layer.forward.compile(X) is layer.held[0]
     assert copy.deepcopy(layer).held == layer.held
+
+
+PAGE = """
+import torch_tilescale as ts, torch_tilescale.language as T
+
+@T.macro
+def amount():
+    return 111
+
+@ts.jit
+def eager(x):
+    x: T.Tensor(1, T.float32)
+    with T.Kernel(1, threads=32):
+        T.fill(x, amount() + 111)
+
+@ts.jit
+def lazy():
+    @T.prim_func
+    def program(x: T.Tensor(1)):
+        with T.Kernel(1, threads=32):
+            T.fill(x, 111)
+    return program
+"""
+
+
+def test_an_edit_counts_once_it_is_imported_and_not_before(tmp_path):
+    (path := tmp_path / "page.py").write_text(PAGE)
+    first = runpy.run_path(str(path))
+    path.write_text(PAGE.replace("111", "7"))
+    first["eager"](x := torch.zeros(1))
+    first["lazy"]()(y := torch.zeros(1))
+    assert (x, y) == (222, 111)
+    path.write_text(PAGE.replace("float32", "float16"))  # The bytecode stays the same.
+    runpy.run_path(str(path))["eager"](x := torch.zeros(1, dtype=torch.float16))
+    assert x == 222
 
 
 class Slotted:

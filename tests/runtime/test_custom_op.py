@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from distributed import peer_programs
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
@@ -236,3 +237,8 @@ def test_compile_time_arguments_keep_their_python_types():
         return out
 
     assert kinds(torch.zeros(1), (1, 2), torch.float16, torch.float16) == 3
+
+
+def test_an_inbox_that_peers_fill_is_declared_as_mutated():
+    ts.custom_op("tests::gathers", out_idx=-1)(peer_programs.square_of_a_peers())
+    assert "(Tensor X, Tensor(a1!) inbox)" in str(torch.ops.tests.gathers.default._schema)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch_tilescale.language.builder import mistake
 from torch_tilescale.language.flow import Flow
+from torch_tilescale.language.sources import remember_source, source_lines
 from torch_tilescale.lowering.errors import Location, ProgramError
 
 _FLOW, _FLOW_TYPE, _SIDE = "_tile_flow", "_tile_flow_type", "_tile_side"
@@ -215,7 +216,7 @@ class _Rewriter(ast.NodeTransformer):
 def definition(code: types.CodeType) -> ast.FunctionDef:
     """A function's syntax tree, with the line numbers of its file."""
     try:
-        lines, first_line = inspect.getsourcelines(code)
+        lines, first_line = source_lines(code)
     except OSError as error:
         raise ProgramError(
             f"The source of {code.co_name} cannot be read, and tracing needs it.",
@@ -248,7 +249,9 @@ def _mangle(function: ast.FunctionDef, qualified_name: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _rewritten_code(code: types.CodeType, filename: str) -> types.CodeType:
+def _rewritten_code(code: types.CodeType, identity: int) -> types.CodeType:
+    """Equal code objects may come from different files, or hold different annotations."""
+    filename = code.co_filename
     function = definition(code)
     introductions = (f"{_FLOW}.introduce({name!r}, {name})" for name in _parameters(code))
     start = ast.parse("; ".join([f"{_FLOW} = {_FLOW_TYPE}()", *introductions]))
@@ -272,12 +275,13 @@ def _inner_code(outer: types.CodeType, name: str) -> types.CodeType:
 def require_definition(function: object, marker: str) -> None:
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise mistake(f"T.{marker} was given {function!r}; it needs a function made by `def`.")
+    remember_source(function.__code__)
 
 
 def rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, with statements that build IR in the current trace."""
     original = function.__code__
-    code = _rewritten_code(original, original.co_filename)
+    code = _rewritten_code(original, id(original))
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells[_FLOW_TYPE] = types.CellType(Flow)
     closure = tuple(cells[name] for name in code.co_freevars)
