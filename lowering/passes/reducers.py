@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir import scalar, walk
+from torch_tilescale.lowering.ir.bounds import Bounds
+from torch_tilescale.lowering.ir.build import when
 from torch_tilescale.lowering.ir.nodes import (
     Buffer,
     Fill,
@@ -42,7 +44,7 @@ def expand_reducers(program: Program) -> Program:
                 shares = new.tile(reducer.fragment, loop.extents, "fragment", update)
                 start = identity(reducer.operator, shares.dtype)
                 before.append(Fill(shares.whole(), start, where=update.where))
-                after += _gathered(new, loop, update, shares, reducer)
+                after += _gathered(program, new, loop, update, shares, reducer)
                 loop = redirected(loop, reducer.fragment, update.indices, shares)
         return as_one(stmt, [*before, loop, *after]) if before else [stmt]
 
@@ -82,7 +84,12 @@ def _check_indices(loop: Parallel, update: Store) -> None:
 
 
 def _gathered(
-    new: Additions, loop: Parallel, update: Store, shares: Buffer, reducer: Reducer
+    program: Program,
+    new: Additions,
+    loop: Parallel,
+    update: Store,
+    shares: Buffer,
+    reducer: Reducer,
 ) -> list[Stmt]:
     """Reduces along the axes that the index leaves out, and adds the rest to the reducer."""
     fragment, where, steps = reducer.fragment, update.where, list[Stmt]()
@@ -96,5 +103,13 @@ def _gathered(
     axes = dict(zip(loop.axes, new.axes(len(loop.axes)), strict=True))
     indices = tuple(scalar.substitute(index, axes) for index in update.indices)
     total = combine(reducer.operator, fragment.load(*indices), shares.load(*axes.values()))
-    store = Store(fragment, indices, total, where=where)
-    return [*steps, Parallel(tuple(axes.values()), shares.extents, (store,), where=where)]
+    gather, bounds = (
+        Parallel(tuple(axes.values()), shares.extents, (), where=where),
+        Bounds(program),
+    )
+    bounds.learn(gather)
+    # The update's own guard may be all that keeps its indices inside.
+    tests = (x for i, n in zip(indices, fragment.extents, strict=True) for x in (i >= 0, i < n))
+    inside = scalar.all_of(map(bounds.simplify, tests))
+    body = when(inside, [Store(fragment, indices, total, where=where)])
+    return [*steps, replace(gather, body=body)]

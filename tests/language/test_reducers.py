@@ -84,3 +84,19 @@ def test_a_reducer_is_not_a_histogram():
 
     with refused("(?s)one of the loop's own.*T.atomic_add"):
         ts.compile(histogram)
+
+
+def test_a_guard_may_keep_an_update_inside_the_reducer(device):
+    @T.prim_func
+    def kernel(X: T.Tensor((8, 32)), Sums: T.Tensor(5)):
+        with T.Kernel(1):
+            total = T.alloc_reducer(5, T.float32)
+            T.reducer_init(total)
+            for i, j in T.Parallel(8, 32):
+                if i < 5:
+                    T.reducer_update(total[i], X[i, j])
+            T.finalize_reducer(total, Sums)
+
+    x, sums = integers(8, 32), torch.zeros(5)
+    run(kernel, device, x, sums)
+    assert_equal(sums, x[:5].sum(1))
