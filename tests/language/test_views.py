@@ -171,3 +171,12 @@ def test_a_copy_within_a_view_reads_before_it_writes(device, space):
     rows = x.clone().view(10, 12)
     run(kernel, device, x)
     assert_equal(x.view(10, 12), torch.cat([rows[:1], rows[:9]]))
+
+
+@pytest.mark.parametrize("option", [{"to_tf32": True}, {"prefer_instruction": "cp_async"}])
+def test_a_copy_by_elements_refuses_another_instruction(option):
+    def body(X):
+        T.copy(X, T.reshape(T.alloc_shared((4, 16), T.float32), (8, 8)), **option)  # here
+
+    with refused("element by element"):
+        compile_body(body)

@@ -189,6 +189,12 @@ class Resolver:
             if found is None:
                 if isinstance(stmt, Signalling):
                     raise _unfit(stmt, f"this copy of {region.buffer.name}")
+                if isinstance(stmt, Copy) and (stmt.prefer not in (None, "sync") or stmt.mask):
+                    raise ProgramError(
+                        f"The threads copy {region.buffer.name} element by element, so this copy "
+                        "cannot have the instruction that it asks for.",
+                        stmt.where,
+                    )
                 if isinstance(stmt, Copy) and self._can_go_directly(stmt):
                     return (*before, *self._moved(stmt.src, stmt.dst, stmt, stmt.atomic))
                 found = self._temporary(region, stmt)
