@@ -77,9 +77,8 @@ def test_a_git_url_installs_what_the_wheel_holds(installed, pytestconfig, tmp_pa
 
 
 def test_the_installed_demo_runs(installed, tmp_path):
-    done = python(
-        "-m", "torch_tilescale", "demo", folder=tmp_path, PYTHONPATH=search_path(installed)
-    )
+    settings = {"PYTHONPATH": search_path(installed), "CUDA_VISIBLE_DEVICES": ""}
+    done = python("-m", "torch_tilescale", "demo", folder=tmp_path, **settings)
     assert "The result matches eager." in done.stdout and not done.returncode, done.stderr
 
 

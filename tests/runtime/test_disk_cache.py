@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from runtime.failing_disk import fail_in_cache
 
 from torch_tilescale import ArgumentError
 from torch_tilescale.__main__ import main
@@ -133,17 +134,6 @@ def test_a_cache_that_others_can_write_is_not_trusted(warnings, depth):
         above.chmod(0o755)
     assert_whole(cache.cached("test", ["key"], Builder()))
     assert len(warnings) == 1 and "other users can write" in warnings[0]
-
-
-def fail_in_cache(monkeypatch, folder, function, code):
-    original = getattr(os, function)
-
-    def failing(path, *args, **kwargs):
-        if str(path).startswith(str(folder)):
-            raise OSError(code, os.strerror(code))
-        return original(path, *args, **kwargs)
-
-    monkeypatch.setattr(os, function, failing)
 
 
 @pytest.mark.parametrize(("function", "code"), [("open", errno.EROFS), ("replace", errno.ENOSPC)])

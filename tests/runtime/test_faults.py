@@ -13,6 +13,7 @@ import time
 
 import pytest
 import torch
+from runtime.failing_disk import fail_in_cache
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
@@ -122,14 +123,7 @@ def test_every_file_is_damaged(fork, folder):
 
 @pytest.mark.parametrize(("function", "code"), [("mkdir", errno.EROFS), ("replace", errno.ENOSPC)])
 def test_the_cache_is_read_only_or_full(folder, monkeypatch, caplog, function, code):
-    original = getattr(os, function)
-
-    def failing(path, *args, **kwargs):
-        if str(path).startswith(str(folder)):
-            raise OSError(code, os.strerror(code))
-        return original(path, *args, **kwargs)
-
-    monkeypatch.setattr(os, function, failing)
+    fail_in_cache(monkeypatch, folder, function, code)
     check()
     assert caplog.text.count("cannot use its cache") == 1
 
