@@ -2,7 +2,7 @@
 
 import itertools
 
-from fuzz import parallel_loops, tile_statements
+from fuzz import gemms, parallel_loops, tile_statements
 from fuzz.draft import Draft
 from fuzz.reference import UndefinedResult, evaluate
 
@@ -56,7 +56,7 @@ def _loop(d, depth):
         d.uniforms.append(index)
         d.loops.append(index)
         if heading is pipelined:
-            d.pick(*[tile_statements.gemm] * 3, tile_statements.two_gemms, _staged, _staged)(d)
+            d.pick(*[gemms.gemm] * 3, gemms.two_gemms, _staged, _staged)(d)
         _body(d, depth + 1, d.between(heading is not pipelined, 2), jumps=True)
 
 
@@ -98,7 +98,7 @@ _WEIGHTS = {
     tile_statements.fill: 1.5,
     tile_statements.view: 2,
     parallel_loops.by_threads: 0.7,
-    tile_statements.gemm: 5,
+    gemms.gemm: 5,
     tile_statements.reduce: 4,
     tile_statements.scan: 2,
     parallel_loops.new_tile: 4,
@@ -107,7 +107,7 @@ _WEIGHTS = {
     parallel_loops.gather_sums: 1,
     parallel_loops.mask: 1.5,
     parallel_loops.shift: 1,
-    tile_statements.two_gemms: 1,
+    gemms.two_gemms: 1,
     tile_statements.overwrite: 1,
     _set_element: 1,
 }

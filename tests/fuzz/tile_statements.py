@@ -1,14 +1,11 @@
-"""Random operations on whole tiles."""
+"""Random copies, fills, views, reductions and scans."""
 
 import itertools
-import math
 from dataclasses import replace
 
-from fuzz.draft import INPUT_BOUND, LARGEST_TILE, LIMITS
+from fuzz.draft import INPUT_BOUND, LIMITS
 
-_WIDE = ("float32", "int32")
-_SUMS = {"int8": "int32", "float64": "float64"}
-_OPERAND_BOUND = 40
+WIDE = ("float32", "int32")
 
 
 def load(d, shape=None, dtype=None, space=None):
@@ -21,11 +18,8 @@ def load(d, shape=None, dtype=None, space=None):
     for extent in tile.shape:
         sizes.append(extent * d.pick(1, 2, 3) + (d.pick(0, 0, -8, 8) if tidy else d.between(-3, 3)))
         offset = "" if tidy else d.pick("", "", " + 1", " - 2", " + 8")
-        step = (
-            element(d)
-            if d.chance(0.4 if tile is old else 0.05)
-            else d.uniform().replace("n3", "bx")
-        )
+        looks_up = d.chance(0.4 if tile is old else 0.05)
+        step = element(d) if looks_up else d.uniform().replace("n3", "bx")
         starts.append(d.pick("0", *[f"{step} * {extent}"] * 2) + offset)
     sizes = [max(size, 2) for size in sizes]
     if d.chance(0.2):
@@ -58,7 +52,7 @@ def store(d, tile=None):
         sizes, starts = [4, *sizes], [d.loops[-1], *starts]
     place = f"{d.tensor(tuple(sizes), dtype)}[{', '.join(starts)}]"
     tile.unread = False
-    if dtype in _WIDE and d.chance(0.15):
+    if dtype in WIDE and d.chance(0.15):
         d.line(f"T.atomic_add({place.replace('bx', '0')}, {tile.name})")
         return
     if d.chance(0.06):
@@ -86,7 +80,7 @@ def _smaller(d, shape):
     return tuple(d.pick(size, size, (size + 1) // 2, d.between(1, size)) for size in shape)
 
 
-def _convert(d, src, dtype, space=None):
+def convert(d, src, dtype, space=None):
     tile = d.allocate(src.shape, dtype, space)
     d.line(f"T.copy({src.name}, {tile.name})")
     src.unread = False
@@ -96,7 +90,7 @@ def _convert(d, src, dtype, space=None):
 def copy(d):
     src = d.existing() or load(d)
     dst = d.existing(lambda t: len(t.shape) == len(src.shape) and LIMITS[t.dtype] >= src.bound)
-    sums = d.existing(lambda t: (t.space, t.shape) == ("shared", src.shape) and t.dtype in _WIDE)
+    sums = d.existing(lambda t: (t.space, t.shape) == ("shared", src.shape) and t.dtype in WIDE)
     if sums and sums is not src and d.chance(0.3):
         d.line(f"T.atomic_add({sums.name}, {src.name})")
         d.wrote(sums, sums.bound + src.bound)
@@ -113,7 +107,7 @@ def copy(d):
         d.line(f"T.copy({src.name}[{', '.join(map(str, key))}], {line.name})")
         d.wrote(line, src.bound)
     else:
-        _convert(d, src, d.dtype(src.bound))
+        convert(d, src, d.dtype(src.bound))
 
 
 def fill(d):
@@ -134,9 +128,8 @@ def overwrite(d):
     tensor, cut = d.tensor((3 * rows, columns), tile.dtype), d.pick(rows // 2, 1)
     for first, stop in itertools.pairwise(sorted({0, cut, rows})):
         top = f"{d.uniform()} * 8"
-        d.line(
-            f"T.copy({tensor}[{top} : {top} + {stop - first}, :{columns}], {tile.name}[{first}:{stop}, :])"
-        )
+        part = f"{tensor}[{top} : {top} + {stop - first}, :{columns}]"
+        d.line(f"T.copy({part}, {tile.name}[{first}:{stop}, :])")
     d.wrote(tile, INPUT_BOUND)
 
 
@@ -151,92 +144,11 @@ def view(d):
     d.wrote(tile, src.bound)
 
 
-def _operand(d, shape, dtype, spaces, tile=None):
-    """The text of a gemm's operand, and its bound."""
-    limit = min(LIMITS[dtype], _OPERAND_BOUND)
-
-    def covers(tile):
-        fits = len(tile.shape) == 2 and tile.shape[0] >= shape[0] and tile.shape[1] >= shape[1]
-        return fits and tile.bound <= limit and (tile.dtype == dtype or tile.shape == shape)
-
-    if not (tile and covers(tile)):
-        tile = d.existing(covers) if d.chance(0.4 if d.loops else 0.7) else None
-    if tile is None and d.chance(0.08):
-        tile = load(d, (2, *shape), dtype, "shared")
-        d.tiles.remove(tile)
-        return f"{tile.name}[{d.uniform()} % 2, :, :]", tile.bound
-    if tile is None:
-        rows, columns = shape
-        larger = [(rows, 2 * columns), (rows + d.pick(3, 8, 16), columns), (rows, columns + 8)]
-        tile = load(d, d.pick(*[shape] * 6, *larger), dtype, d.pick(*spaces))
-    elif tile.dtype != dtype:
-        tile = _convert(d, tile, dtype, d.pick(*spaces))
-    tile.unread = False
-    return d.part(tile, shape), tile.bound
-
-
-def gemm(d, left=None):
-    """With `left`, that is its first operand, if the types allow."""
-
-    def suits(tile):
-        is_sum = tile.space == "fragment" and len(tile.shape) == 2 and tile.dtype in _WIDE
-        return is_sum and not (left and (tile is left or tile.shape[0] != left.shape[0]))
-
-    acc = d.existing(suits) if d.chance(0.7 if d.loops else 0.4) else None
-    (m, n), k = acc.shape if acc else d.matrix(), d.size()
-    k = k if max(m, n) * k <= LARGEST_TILE else min(d.sizes)
-    m, k = left.shape if left else (m, k)
-    if max(m, k) * n > LARGEST_TILE:
-        acc, n = None, min(d.sizes)
-    if acc and n % 32 == 0 and d.chance(0.1):
-        n //= 2
-    types = ["float32", "float64"][: 1 + d.chance(0.3)]
-    if m % 16 == n % 8 == 0:
-        types += ["tf32"] * (k % 8 == 0) + ["float16", "bfloat16"] * 4 * (k % 16 == 0)
-        types += [name for name in ("int8", "float8_e4m3fn") if name in d.types and k % 32 == 0]
-    kind = d.pick(*types)
-    dtype, result = kind.replace("tf32", "float32"), _SUMS.get(kind, "float32")
-    flip_a, flip_b = not left and d.chance(0.25), d.chance(0.5)
-    a, a_bound = _operand(
-        d,
-        (k, m) if flip_a else (m, k),
-        dtype,
-        ["shared", "fragment"][: 1 + bool(left or d.chance(0.6))],
-        left,
-    )
-    b, b_bound = _operand(d, (n, k) if flip_b else (k, n), dtype, ["shared"] * 7 + ["fragment"])
-    options = ["transpose_A=True"] * flip_a + ["transpose_B=True"] * flip_b
-    options += ["tf32=True"] * (kind == "tf32")
-    if d.chance(0.25):
-        options.append(f"policy=T.GemmWarpPolicy.{d.pick('FullRow', 'FullCol')}")
-    if acc and acc.dtype == result:
-        options += [f"clear_accum={d.uniform()} == 1"] * d.chance(0.2)
-    else:
-        narrow = result == "float32" and a_bound * b_bound < 10 and d.chance(0.15)
-        acc = d.allocate((m, n), "float16" if narrow else result, "fragment")
-        if d.chance(0.5):
-            options.append("clear_accum=True")
-        else:
-            d.line(f"T.clear({acc.name})")
-    d.line(f"T.gemm({', '.join([a, b, d.part(acc, (m, n)), *options])})")
-    return d.wrote(acc, acc.bound + a_bound * b_bound * math.isqrt(4 * k))
-
-
-def two_gemms(d):
-    """As attention does."""
-    scores = gemm(d)
-    rows = d.allocate(scores.shape[:1], "float32", "fragment")
-    d.line(f"T.reduce_max({scores.name}, {rows.name}, dim=1)")
-    _subtract(d, scores, d.wrote(rows, scores.bound), 1)
-    scores.bound = 3
-    gemm(d, scores)
-
-
 def _wide_type(d, src):
     return "int32" if "int" in src.dtype and d.chance(0.8) else "float32"
 
 
-def _subtract(d, src, lines, axis):
+def subtract(d, src, lines, axis):
     """As a softmax does."""
     extents = list(src.shape)
     extents[1 - axis] = lines.shape[0]
@@ -252,7 +164,7 @@ def reduce(d):
     axis = d.between(0, len(extents) - 1)
     shape = extents[:axis] + extents[axis + 1 :] or (1,)
     op = d.pick("sum", "sum", "max", "min", "abssum", "absmax")
-    out = d.existing(lambda t: t.shape == shape and t.dtype in _WIDE) if d.chance(0.6) else None
+    out = d.existing(lambda t: t.shape == shape and t.dtype in WIDE) if d.chance(0.6) else None
     keeps = out is not None and d.chance(0.7) and (op != "absmax")
     same_type = "sum" not in op and d.chance(0.5)
     if out is None and d.chance(0.15):
@@ -262,7 +174,7 @@ def reduce(d):
     d.line(f"T.reduce_{op}({operands}, dim={axis}{', clear=False' * keeps})")
     d.wrote(out, src.bound * (extents[axis] if "sum" in op else 1))
     if len(shape) == len(extents) - 1 == 1 and out.bound < 1000 and d.chance(0.3):
-        _subtract(d, src, out, axis)
+        subtract(d, src, out, axis)
     if shape == (1,) and not keeps:
         store(d, out)
         total = d.name("u")
@@ -275,7 +187,7 @@ def scan(d):
     src = d.existing(lambda tile: tile.bound < 2000) or load(d, d.shape())
     op, axis = d.pick("cumsum", "cumsum", "cummax"), d.between(0, len(src.shape) - 1)
     extents = _smaller(d, src.shape) if d.chance(0.2) else src.shape
-    in_place = (op == "cummax" or (src.dtype in _WIDE and not d.loops)) and d.chance(0.5)
+    in_place = (op == "cummax" or (src.dtype in WIDE and not d.loops)) and d.chance(0.5)
     dst = src if in_place else d.allocate(extents, _wide_type(d, src))
     operands = d.part(src, extents) + ("" if in_place else f", {dst.name}")
     d.line(f"T.{op}({operands}, dim={axis}{', reverse=True' * d.chance(0.3)})")
