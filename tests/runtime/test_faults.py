@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -155,7 +156,7 @@ except KeyboardInterrupt:
     test_faults.check()
     print("recovered")
 """
-    paths = [os.path.dirname(__file__), str(cache.PACKAGE_FOLDER.parent)]
+    paths = [str(folder) for folder in Path(__file__).parents[:3]]
     script = f"import sys; sys.path[:0] = {paths}{script}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "recovered\n", done.stderr
