@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import runpy
+import sys
 import types
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
+from torch_tilescale.runtime import watching
 from torch_tilescale.runtime.call_keys import frozen
 from torch_tilescale.runtime.watching import Memo, watch
 
@@ -167,3 +169,20 @@ def test_values_that_compare_equal_and_mean_different_kernels():
     values += [frozenset([1]), frozenset([1.0])]
     assert len({frozen(value) for value in values}) == len(values)
     assert frozen(Config(1)) == frozen(Config(1)) and frozen(Config([1])) is None
+
+
+def test_a_large_web_of_objects_is_followed_only_nearby():
+    near, web = types.SimpleNamespace(link=None), None
+    for _ in range(50_000):
+        web = types.SimpleNamespace(link=web)
+    checks = watching.watch(lambda: (web.link, near.link), (), lambda: None).checks
+    assert len(checks) < 5000
+    near.link = 1
+    assert not all(check() for check in checks)
+
+
+def test_a_package_is_not_followed_wherever_it_is_installed(monkeypatch):
+    library = types.ModuleType("library")
+    library.__file__, library.level = "/opt/other/site-packages/library.py", 1
+    monkeypatch.setitem(sys.modules, "library", library)
+    assert len(watching.watch(lambda: library.level, (), lambda: None).checks) == 1

@@ -8,9 +8,10 @@ import dis
 import functools
 import operator
 import sys
-import sysconfig
 import types
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from pathlib import PurePath
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -19,8 +20,12 @@ _Value = TypeVar("_Value")
 _Check = Callable[[], bool]
 
 _ABSENT = object()
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OURS = __name__.partition(".")[0]
+_LIBRARIES = frozenset({_OURS, "torch", "numpy", *sys.stdlib_module_names})
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+# One reference to a framework's object can lead to most of the heap. The nearest come first.
+_MOST_OBJECTS = 2000
+_LEAVES = (str, int, float, torch.Tensor)
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
@@ -68,19 +73,20 @@ class _Reach:
         roots, named = [function, *arguments], -1
         # A function that is found late may name more attributes of an object that was found early.
         while named < len(self._attributes):
-            named, pending, seen = len(self._attributes), list(roots), {}
+            named, pending, seen = len(self._attributes), deque(roots), dict[int, object]()
             self.checks: list[_Check] = []
-            while pending:
-                if id(value := pending.pop()) not in seen:
+            while pending and len(seen) < _MOST_OBJECTS:
+                value = pending.popleft()
+                if not isinstance(value, _LEAVES) and id(value) not in seen:
                     seen[id(value)] = value
                     pending += self._inside(value)
 
     def _is_users(self, module: object) -> bool:
         package = str(module).partition(".")[0]
-        if package == _OURS or package in sys.builtin_module_names:
-            return False
+        if package in _LIBRARIES:
+            return package == self._package and package not in (_OURS, "builtins")
         file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
-        return package == self._package or not file.startswith(_LIBRARIES)
+        return package == self._package or _INSTALLED.isdisjoint(PurePath(file).parts)
 
     def _read(self, read: Callable[[], object]) -> object:
         seen = read()
@@ -88,8 +94,6 @@ class _Reach:
         return seen
 
     def _inside(self, value: Any) -> Iterator[object]:
-        if isinstance(value, str | int | float | torch.Tensor):
-            return
         if isinstance(value, tuple | frozenset):
             yield from value
         elif isinstance(value, list | set | dict):
