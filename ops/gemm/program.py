@@ -18,11 +18,7 @@ from torch_tilescale.ops.gemm.problem import (
     Variant,
 )
 from torch_tilescale.ops.gemm.tiles import Tile
-from torch_tilescale.ops.tensor_types import strided
-
-
-def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
-    return pair[::-1] if flipped else pair
+from torch_tilescale.ops.tensor_types import stored, strided
 
 
 def _layer(tensor: Any, z: Any) -> Any:
@@ -72,11 +68,11 @@ def _store(tile: Tile, fragment: Any, c: Any, *origin: Any) -> None:
 def gemm_program(variant: Variant, tile: Tile) -> Program:
     """`c = a @ b + bias`, for any sizes. `Variant` describes the tensors."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, stored(tile.turned, tile.m, tile.n)
     batch, a_batch, b_batch, M, N, K = T.dynamic("batch, a_batch, b_batch, M, N, K")
 
-    A = strided("a", dtype, a_batch, *_stored(flip_a, M, K))
-    B = strided("b", dtype, b_batch, *_stored(flip_b, K, N))
+    A = strided("a", dtype, a_batch, *stored(flip_a, M, K))
+    B = strided("b", dtype, b_batch, *stored(flip_b, K, N))
     C = strided("c", dtype, batch, M, N)
     Row = T.Tensor(N, dtype)
     Strided = T.StridedTensor((batch, M, N), T.dynamic("bias_z, bias_m, bias_n"), dtype)
@@ -85,14 +81,14 @@ def gemm_program(variant: Variant, tile: Tile) -> Program:
     @T.macro
     def product(a: Any, b: Any, c: Any, bias: Any) -> None:
         with _grid(tile, M, T.ceildiv(N, tile_n), batch) as (m, n, z):
-            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
-            b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
+            a_tile = T.alloc_shared(stored(flip_a, tile_m, tile_k), dtype)
+            b_tile = T.alloc_shared(stored(flip_b, tile_k, tile_n), dtype)
             acc = T.alloc_fragment(held, T.float32)
             row, column = m // tile.splits * tile_m, n * tile_n
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
-                T.copy(a[_layer(a, z), *_stored(flip_a, row, _depth(tile, k))], a_tile)
-                T.copy(b[_layer(b, z), *_stored(flip_b, _depth(tile, k), column)], b_tile)
+                T.copy(a[_layer(a, z), *stored(flip_a, row, _depth(tile, k))], a_tile)
+                T.copy(b[_layer(b, z), *stored(flip_b, _depth(tile, k), column)], b_tile)
                 _multiply(variant, tile, a_tile, b_tile, acc)
             _add_splits(tile, acc)
             if variant.bias == "row":
@@ -127,14 +123,14 @@ def _each(action: Callable[..., object], *groups: Sequence[Any]) -> None:
 def fused_program(variant: FusedVariant, tile: Tile) -> Program:
     """`c = epilogue(a @ b[0], a @ b[1], ..., x[0], x[1], ...)`, with any number of results."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, stored(tile.turned, tile.m, tile.n)
     results = cheapened(text.parse(variant.epilogue))
     spreads = [spread for spread, _ in variant.inputs]
     batch, a_batch, M, N, K = T.dynamic("batch, a_batch, M, N, K")
 
-    A = strided("a", dtype, a_batch, *_stored(flip_a, M, K))
+    A = strided("a", dtype, a_batch, *stored(flip_a, M, K))
     B = [
-        strided(f"b{index}", dtype, T.dynamic(f"b{index}_batch"), *_stored(flip_b, K, N))
+        strided(f"b{index}", dtype, T.dynamic(f"b{index}_batch"), *stored(flip_b, K, N))
         for index in range(variant.products)
     ]
     X = [
@@ -145,11 +141,11 @@ def fused_program(variant: FusedVariant, tile: Tile) -> Program:
 
     @T.macro
     def operand() -> Any:
-        b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
+        b_tile = T.alloc_shared(stored(flip_b, tile_k, tile_n), dtype)
         return b_tile
 
     def load(z: Any, step: Any, column: Any, b: Any, b_tile: Any) -> None:
-        T.copy(b[_layer(b, z), *_stored(flip_b, step, column)], b_tile)
+        T.copy(b[_layer(b, z), *stored(flip_b, step, column)], b_tile)
 
     @T.macro
     def accumulator() -> Any:
@@ -172,7 +168,7 @@ def fused_program(variant: FusedVariant, tile: Tile) -> Program:
         return out
 
     def finish(acc: Any, inputs: Any, out: Any, i: Any, j: Any) -> None:
-        at = _stored(tile.turned, i, j)
+        at = stored(tile.turned, i, j)
         leaves = [*(product[i, j] for product in acc), *(read(*at) for read in inputs)]
         values = evaluate(results, lambda leaf: leaves[int(leaf.literal)], hold=True)
         for fragment, value in zip(out, values, strict=True):
@@ -181,12 +177,12 @@ def fused_program(variant: FusedVariant, tile: Tile) -> Program:
     @T.macro
     def products(a: Any, b: Any, x: Any, c: Any) -> None:
         with _grid(tile, M, T.ceildiv(N, tile_n), batch) as (m, n, z):
-            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
+            a_tile = T.alloc_shared(stored(flip_a, tile_m, tile_k), dtype)
             b_tiles = [operand() for _ in B]
             acc = [accumulator() for _ in B]
             row, column = m // tile.splits * tile_m, n * tile_n
             for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
-                T.copy(a[_layer(a, z), *_stored(flip_a, row, _depth(tile, k))], a_tile)
+                T.copy(a[_layer(a, z), *stored(flip_a, row, _depth(tile, k))], a_tile)
                 _each(functools.partial(load, z, _depth(tile, k), column), b, b_tiles)
                 _each(functools.partial(_multiply, variant, tile, a_tile), b_tiles, acc)
             _add_splits(tile, *acc)
@@ -214,29 +210,29 @@ def _in_section(n: Any, starts: Any, tensors: Any, action: Callable[[Any, Any], 
 def side_by_side_program(variant: SideBySideVariant, tile: Tile) -> Program:
     """`c[i] = a @ b[i] + bias[i]`. The grid's columns run through one result after another."""
     dtype, flip_a, flip_b = variant.dtype, variant.transpose_a, variant.transpose_b
-    (tile_m, tile_n, tile_k, _), held = tile, _stored(tile.turned, tile.m, tile.n)
+    (tile_m, tile_n, tile_k, _), held = tile, stored(tile.turned, tile.m, tile.n)
     M, K = T.dynamic("M, K")
     widths = [T.dynamic(f"N{index or ''}") for index in range(variant.products)]
     *starts, columns = itertools.accumulate((T.ceildiv(N, tile_n) for N in widths), initial=0)
 
-    A = strided("a", dtype, *_stored(flip_a, M, K))
-    B = [strided(f"b{i}", dtype, *_stored(flip_b, K, N)) for i, N in enumerate(widths)]
+    A = strided("a", dtype, *stored(flip_a, M, K))
+    B = [strided(f"b{i}", dtype, *stored(flip_b, K, N)) for i, N in enumerate(widths)]
     Bias = [T.Tensor(T.dynamic(f"bias{i}_n"), dtype) for i in range(len(B) * variant.biased)]
     C = [strided(f"c{i}", dtype, M, N) for i, N in enumerate(widths)]
 
     def load(b_tile: Any, step: Any, b: Any, n: Any) -> None:
-        T.copy(b[_stored(flip_b, step, n * tile_n)], b_tile)
+        T.copy(b[stored(flip_b, step, n * tile_n)], b_tile)
 
     @T.macro
     def products(a: Any, b: Any, bias: Any, c: Any) -> None:
         with _grid(tile, M, columns) as (m, n):
-            a_tile = T.alloc_shared(_stored(flip_a, tile_m, tile_k), dtype)
-            b_tile = T.alloc_shared(_stored(flip_b, tile_k, tile_n), dtype)
+            a_tile = T.alloc_shared(stored(flip_a, tile_m, tile_k), dtype)
+            b_tile = T.alloc_shared(stored(flip_b, tile_k, tile_n), dtype)
             acc = T.alloc_fragment(held, T.float32)
             row = m // tile.splits * tile_m
             T.clear(acc)
             for k in T.Pipelined(T.ceildiv(K, tile_k * tile.splits)):
-                T.copy(a[_stored(flip_a, row, _depth(tile, k))], a_tile)
+                T.copy(a[stored(flip_a, row, _depth(tile, k))], a_tile)
                 _in_section(n, starts, b, functools.partial(load, b_tile, _depth(tile, k)))
                 _multiply(variant, tile, a_tile, b_tile, acc)
             _add_splits(tile, acc)

@@ -8,13 +8,9 @@ from typing import Any
 import torch_tilescale.language as T
 from torch_tilescale.lowering.ir.nodes import Program
 from torch_tilescale.ops.grouped_gemm.variant import ENTRY, STEP, Variant, most_tiles
-from torch_tilescale.ops.tensor_types import strided
+from torch_tilescale.ops.tensor_types import stored, strided
 
 _WIDTH = 128
-
-
-def _stored(flipped: bool, *pair: Any) -> tuple[Any, ...]:
-    return pair[::-1] if flipped else pair
 
 
 def _clamped(value: Any, low: Any, high: Any) -> Any:
@@ -64,14 +60,14 @@ def rows_program(variant: Variant, tile_m: int, tile_n: int) -> Program:
     @T.prim_func
     def grouped_gemm(
         a: strided("a", dtype, M, K),
-        b: strided("b", dtype, layers, *_stored(flip_b, K, N)),
+        b: strided("b", dtype, layers, *stored(flip_b, K, N)),
         c: strided("c", dtype, M, N),
         offs: T.Tensor(G, T.int32),
         tiles: T.Tensor((count, ENTRY), T.int32),
     ) -> None:
         with T.Kernel(T.ceildiv(N, tile_n), count) as (n, m):
             a_tile = T.alloc_shared((tile_m, STEP), dtype)
-            b_tile = T.alloc_shared(_stored(flip_b, STEP, tile_n), dtype)
+            b_tile = T.alloc_shared(stored(flip_b, STEP, tile_n), dtype)
             acc = T.alloc_fragment((tile_m, tile_n), T.float32)
             group, row, rows = tiles[m, 0], tiles[m, 1], tiles[m, 2]
             column = n * tile_n
@@ -79,7 +75,7 @@ def rows_program(variant: Variant, tile_m: int, tile_n: int) -> Program:
             if group < G:
                 for k in T.Pipelined(T.ceildiv(K, STEP)):
                     T.copy(a[row, k * STEP], a_tile)
-                    T.copy(b[T.min(group, layers - 1), *_stored(flip_b, k * STEP, column)], b_tile)
+                    T.copy(b[T.min(group, layers - 1), *stored(flip_b, k * STEP, column)], b_tile)
                     T.gemm(a_tile, b_tile, acc, transpose_B=flip_b)
             T.copy(acc, c[T.max(row, 0), column], valid_rows=rows)
 
