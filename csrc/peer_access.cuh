@@ -3,9 +3,9 @@
 
 namespace ts {
 
-// Ends the kernel. Each one that works with peers defines this, as `print_and_fault` or `trap`.
-// The others do not, and NVRTC refuses them if any function but a template calls it.
-template <typename Text> TS_DEVICE void give_up(Text message);
+// Ends the kernel. Each one that works with peers includes give_up.cuh, which defines this. The
+// others do not, and NVRTC refuses them if any function but a template calls it.
+template <typename Text> TS_DEVICE void give_up(Text message, const char* function = "a kernel");
 
 // The one mapping to a peer: how many elements lie between a symmetric address and its namesake at
 // rank `peer`. The table has that distance in bytes for each rank from -1, which is this one.

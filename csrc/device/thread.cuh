@@ -46,15 +46,6 @@ TS_DEVICE void fail(const char* message, const char* function) { __assertfail(me
 // Ends the kernel with no message. `fail` makes a call, for which ptxas serializes every wgmma.
 TS_DEVICE void trap(const char*, const char*) { __trap(); }
 
-// For ranks, which may fail together. If they share a card, an assertion or a trap is often never
-// reported to one of them, which then waits for ever. A store to address 0 is.
-TS_DEVICE void print_and_fault(const char* message, const char* function) {
-  printf("TileScale stops %s: %s\n", function, message);
-  __threadfence_system();
-  asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
-  for (;;) __nanosleep(1000);
-}
-
 // The text appears when the host next waits for the device.
 template <typename... Args> TS_DEVICE void print(const char* format, Args... args) { printf(format, args...); }
 

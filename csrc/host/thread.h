@@ -47,7 +47,6 @@ template <int Count> void shrink_registers() { host::shrink_registers(Count); }
 
 TS_EXPORT void fail(const char* message, const char* function);
 inline void trap(const char* message, const char* function) { fail(message, function); }
-inline void print_and_fault(const char* message, const char* function) { fail(message, function); }
 
 template <typename... Args> void print(const char* format, Args... args) { host::print(format, args...); }
 

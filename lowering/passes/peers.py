@@ -11,7 +11,6 @@ from torch_tilescale.lowering.ir.nodes import (
     Body,
     Copy,
     For,
-    Gemm,
     If,
     Invoke,
     Program,
@@ -26,7 +25,6 @@ from torch_tilescale.lowering.passes.check import regions_and_elements
 from torch_tilescale.lowering.passes.storage import Stored
 
 _NUMBERS = (peers.RANK, peers.RANKS, peers.PATIENCE)
-_GIVE_UP = 'template <typename Text> TS_DEVICE void ts::give_up(Text s) { ts::%s(s, "a kernel"); }'
 _ADVICE = "Use T.copy, which picks an instruction that fits."
 
 
@@ -70,8 +68,7 @@ def place_accesses(program: Program) -> Program:
             raise ProgramError(f"{stmt.buffer.name} is remote, so it takes no layout.", stmt.where)
     addresses = [peers.address_argument(peer_arguments.TABLE, name) for name in sorted(remote)]
     addresses += [use.exchange.counters] if use.exchange else []
-    has_products = any(isinstance(stmt, Gemm) for stmt in walk.walk(body))
-    sources = (_GIVE_UP % ("trap" if has_products else "print_and_fault"), *program.sources)
+    sources = ('#include "give_up.cuh"', *program.sources)
     params = (*program.params, *_NUMBERS, *addresses)
     return replace(program, body=body, params=params, sources=sources)
 

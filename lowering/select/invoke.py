@@ -16,11 +16,11 @@ def lower_sync(site: Site, sync: Sync) -> Body:
 
 
 def lower_failure(site: Site, check: Assert) -> Stmt:
-    """Printing the message takes a call, for which ptxas would serialize every wgmma."""
+    """`fail` prints by a call, for which ptxas would serialize every wgmma."""
     # A file's path would make the same program build again from each checkout.
     texts = check.message, check.where.function if check.where else ""
-    aloud = "print_and_fault" if site.program.peers else "fail"
-    return do("trap" if site.program.verified.outline.has_wgmma else aloud, *map(_literal, texts))
+    alone = "trap" if site.program.verified.outline.has_wgmma else "fail"
+    return do("give_up" if site.program.peers else alone, *map(_literal, texts))
 
 
 def lower_invoke(site: Site, call: Invoke, value: Callable[[Expr], Expr], first_copy: Expr) -> Body:

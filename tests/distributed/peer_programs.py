@@ -38,7 +38,7 @@ def send(shape, tile, space=None, dtype="float32", **options):
     return send
 
 
-def remote_product():
+def remote_product(peer=next_rank):
     @T.prim_func
     def product(
         A: T.Tensor((64, 256), "bfloat16"),
@@ -50,10 +50,10 @@ def remote_product():
             acc = T.alloc_fragment((64, 64), "float32")
             T.clear(acc)
             for k in T.Pipelined(4):
-                T.copy(A[0, k * 64], a, src_pe=next_rank())
+                T.copy(A[0, k * 64], a, src_pe=peer())
                 T.copy(B[k * 64, 0], b)
                 T.gemm(a, b, acc)
-            T.copy(acc, C[0, 0], dst_pe=next_rank())
+            T.copy(acc, C[0, 0], dst_pe=peer())
 
     return product
 

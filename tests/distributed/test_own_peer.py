@@ -13,6 +13,7 @@ import torch_tilescale.language as T
 from torch_tilescale import distributed
 from torch_tilescale.distributed import host
 from torch_tilescale.lowering import pipeline
+from torch_tilescale.runtime import nvrtc
 
 
 @pytest.fixture
@@ -171,6 +172,13 @@ def test_a_kernels_own_barriers_allow_for_a_late_rank():
     assert compiled.get_cubin()
 
 
+def test_a_way_to_stop_leaves_the_tensor_cores_alone():
+    source = ts.compile(programs.remote_product()).get_kernel_source()
+    cubin = nvrtc.cached_cubin(source, "sm_90a")
+    assert "wgmma" in source and b"a peer is out of range" in cubin.binary
+    assert not cubin.notices
+
+
 def test_schedules_are_not_timed_on_a_peers_tensor():
     ts.compile(programs.fetch((24, 64), (4, 64)), autotune=True)
     with pytest.raises(ts.ArgumentError, match="writes Y and reaches it on other ranks"):
@@ -289,6 +297,7 @@ def test_initialize_names_the_group(device):
     kernel.initialize(allocator=allocator)
     kernel(x)
     assert x.item() == 6
+    assert b"ts_mailbox\0" in kernel.get_cubin(), "the loader sets it, used or not"
     allocator.close()
 
 

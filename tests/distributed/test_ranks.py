@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torch_tilescale as ts
+import torch_tilescale.language as T
 from benchmarks import across_gpus
 from benchmarks.checks import count_calls
 from torch_tilescale import distributed
@@ -320,7 +321,7 @@ def test_a_wait_on_a_gpu_ends(capfd):
     with Ranks(2, ONE_CARD) as ranks:  # The first loses its context.
         first, second = ranks.outcomes(one_rank_is_missing, "cuda")
     assert FAULTED in first.message and second is None
-    assert "no signal came" in capfd.readouterr().out
+    assert "no signal came" in capfd.readouterr().err
 
 
 def disagreeing_call(device, name, theirs):
@@ -354,7 +355,27 @@ def test_ranks_with_different_shapes_stop_on_a_gpu(capfd):
     with Ranks(2, environment, patience=90) as ranks:  # Both lose their contexts.
         failures = ranks.outcomes(disagreeing_call, "cuda", "all_gather_gemm", (64, 72, 40))
     assert all(FAULTED in failure.message for failure in failures)
-    assert capfd.readouterr().out.count("not making the same call") == 2
+    assert capfd.readouterr().err.count("not making the same call") == 2
+
+
+def product_with_a_stranger():
+    allocator = ts.get_allocator(1 << 17, "cuda")
+    a, b, c = (
+        ts.tensor(s, "bfloat16", allocator=allocator) for s in ((64, 256), (256, 64), (64, 64))
+    )
+    kernel = ts.compile(programs.remote_product(lambda: T.get_rank() + 2))
+    assert "wgmma" in kernel.get_kernel_source() and kernel.get_cubin()
+    dist.barrier()
+    kernel(a, b, c)
+    c.cpu()
+
+
+@pytest.mark.gpu
+def test_ranks_that_stop_in_a_gemm_say_why(capfd):
+    with Ranks(2, ONE_CARD, patience=90) as ranks:  # Both lose their contexts.
+        failures = ranks.outcomes(product_with_a_stranger)
+    assert all(FAULTED in failure.message for failure in failures)
+    assert capfd.readouterr().err.count("product_kernel on cuda:0: a peer is out of range") == 2
 
 
 def started_by_init_dist(device, port):

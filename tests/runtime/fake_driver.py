@@ -13,7 +13,7 @@ from types import SimpleNamespace
 INVALID_VALUE, INVALID_CONTEXT = 1, 201
 CAPABILITIES = [(9, 0), (9, 0), (8, 0)]
 MULTIPROCESSORS, BLOCKS_PER_MULTIPROCESSOR, RESIDENT_CLUSTERS = 132, 2, 60
-SCRATCH_ADDRESS = 0x5000_0000
+SCRATCH_ADDRESS, MAILBOX_VARIABLE, OWN_STREAM = 0x5000_0000, 0x6000_0000, 0x7000
 PARAMETER_BYTES = {"scale": (8, 8, 4, 4, 8, 4), "resize": (4, 128, 128)}
 
 _SHIM = """
@@ -66,6 +66,7 @@ class FakeDriver:
     def __init__(self, folder):
         self.thread = _ThreadState()
         self.launches, self.maps, self.functions = [], [], []
+        self.registered, self.queued, self.copied = [], {}, {}
         self.replaced = 0
         self.launch_status = 0
         self.version = 13000
@@ -142,7 +143,35 @@ class FakeDriver:
 
     @_exported(_POINTER, _POINTER, _POINTER, c_char_p)
     def cuModuleGetGlobal(self, out, size, module, name):
-        return _write(out, "P", SCRATCH_ADDRESS) if name == b"scratch" else INVALID_VALUE
+        address = {b"scratch": SCRATCH_ADDRESS, b"ts_mailbox": MAILBOX_VARIABLE}.get(name)
+        return _write(out, "P", address) if address else INVALID_VALUE
+
+    @_exported(_POINTER, c_size_t, c_uint)
+    def cuMemHostRegister(self, address, size, flags):
+        self.registered.append(address)
+        return 0 if self.thread.capture_mode == 2 else INVALID_VALUE
+
+    @_exported(_POINTER, _POINTER, c_uint)
+    def cuMemHostGetDevicePointer(self, out, address, flags):
+        return _write(out, "P", address) if address in self.registered else INVALID_VALUE
+
+    @_exported(_POINTER, c_uint)
+    def cuStreamCreate(self, out, flags):
+        return _write(out, "P", OWN_STREAM) if flags == 1 else INVALID_VALUE  # Non-blocking.
+
+    @_exported(_POINTER, _POINTER, c_size_t, _POINTER)
+    def cuMemcpyHtoDAsync(self, dst, src, size, stream):
+        self.queued[dst] = ctypes.string_at(src, size)
+        return 0 if stream == OWN_STREAM else INVALID_VALUE
+
+    @_exported(_POINTER)
+    def cuStreamSynchronize(self, stream):
+        self.copied |= self.queued
+        return 0 if stream == OWN_STREAM else INVALID_VALUE
+
+    @_exported(_POINTER)
+    def cuStreamDestroy(self, stream):
+        return 0
 
     @_exported(_POINTER, c_int, c_int)
     def cuFuncSetAttribute(self, handle, attribute, value):

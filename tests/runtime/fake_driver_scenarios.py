@@ -1,7 +1,9 @@
 """What the runtime says to the driver. test_driver_calls.py runs these in a fresh process."""
 
+import ctypes
 import dataclasses
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -151,6 +153,24 @@ def test_empty_tensors_map_to_separate_parts_of_the_scratch(driver):
 def test_a_gpu_that_is_not_hopper_is_named(driver):
     with pytest.raises(DeviceError, match=r"cuda:2 is an sm_80 GPU; .* need a Hopper GPU"):
         prepare_resize(matrix(8), matrix(8), index=2)
+
+
+def test_the_reason_that_a_kernel_with_peers_leaves_is_logged(driver, caplog):
+    prepare_scale(8)
+    assert not driver.registered
+    for size in (8, 16):
+        prepare_scale(size, dataclasses.replace(SCALE, ranks=(1, 2)))
+    (mailbox,) = struct.unpack("Q", driver.copied[fake_driver.MAILBOX_VARIABLE])
+    assert driver.registered == [mailbox]
+    ctypes.memmove(mailbox + 1, b"no luck", 7)
+    time.sleep(0.25)
+    assert not caplog.messages, "the text is not yet marked as whole"
+    ctypes.memset(mailbox, 1, 1)
+    for _ in range(100):
+        time.sleep(0.1 * (not caplog.messages))
+    assert caplog.messages == [
+        "TileScale stops scale on cuda:0: no luck. CUDA will report an illegal memory access."
+    ]
 
 
 def test_a_refused_launch_raises(driver):

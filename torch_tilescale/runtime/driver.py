@@ -95,6 +95,7 @@ class Function:
 
     gpu: Gpu
     name: str
+    module: Any
     handle: Any
     threads: int
     cluster: int
@@ -135,7 +136,8 @@ def load_function(
             f"cuda:{gpu.index} has {gpu.shared_bytes:,}. Compile it for {gpu.arch}."
         )
     with gpu.loading():
-        handle = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, cubin), name.encode())
+        module = call(cuda.cuModuleLoadData, cubin)
+        handle = call(cuda.cuModuleGetFunction, module, name.encode())
         shared_limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cuda.cuFuncSetAttribute, handle, shared_limit, shared_bytes)
         if cluster > PORTABLE_CLUSTER:
@@ -152,7 +154,7 @@ def load_function(
             f"{name} does not fit on cuda:{gpu.index}: it needs clusters of {cluster} blocks, "
             f"each with {threads} threads and {shared_bytes} bytes of shared memory."
         )
-    return Function(gpu, name, handle, threads, cluster, shared_bytes, resident)
+    return Function(gpu, name, module, handle, threads, cluster, shared_bytes, resident)
 
 
 @functools.cache

@@ -153,7 +153,7 @@ class Executable:
         return next(n for step in steps if (n := ceildiv(fewest, step) * step) <= resident)
 
     def _prepare_on_gpu(self, binding: Binding, check: Launch, index: int) -> Launch:
-        from torch_tilescale.runtime import driver
+        from torch_tilescale.runtime import driver, mailboxes
         from torch_tilescale.runtime.gpu_launch import GpuLaunch
 
         spec, gpu = self.spec, driver.open_gpu(index, self.spec.arch)
@@ -161,6 +161,8 @@ class Executable:
         function = driver.load_function(
             gpu, cubin, spec.name, spec.threads, spec.cluster, spec.shared_bytes
         )
+        if spec.ranks:
+            mailboxes.attach(function)
         blocks = self._launched_blocks(binding, function.resident_blocks)
         current_stream = _torch_private.raw_stream_getter()
         dependent = spec.dependent and driver.can_launch_early()
