@@ -1,6 +1,7 @@
 """Times contenders against each other on the current GPU."""
 
 import functools
+import random
 import statistics
 import time
 import warnings
@@ -58,8 +59,10 @@ def compare_host(contenders: Contenders, rounds: int) -> dict[str, float]:
 
 
 def _interleaved(names: Sequence[str], rounds: int) -> Iterator[str]:
-    """The card throttles on power, so each contender takes each place in the order in turn."""
-    for first in range(rounds):
+    """The card throttles on power, so each contender takes each place in the order equally often.
+    Every fourth timed call takes about 0.9 µs longer, whatever it runs. Rounds in a regular order
+    would give all of those to one contender, so they are shuffled."""
+    for first in random.sample(range(rounds), rounds):
         for place in range(len(names)):
             yield names[(first + place) % len(names)]
 

@@ -1,5 +1,6 @@
 """The benchmarks' logic, on small problems and with a made-up clock."""
 
+import itertools
 import json
 import textwrap
 
@@ -48,7 +49,16 @@ def test_compare_rotates_the_order_and_takes_medians(monkeypatch):
     monkeypatch.setattr(timing, "_warm_up", lambda call: 1.0)
     monkeypatch.setattr(timing, "_time_call", time_call)
     assert timing.compare({"a": lambda: "a", "b": lambda: "b"}, 3) == {"a": 3, "b": 6}
-    assert "".join(order) == "abbaab"
+    assert sorted(a + b for a, b in zip(order[::2], order[1::2], strict=True)) == ["ab", "ab", "ba"]
+
+
+@pytest.mark.parametrize("contenders", [2, 3, 4])
+@pytest.mark.parametrize("phase", range(4))
+def test_a_delay_that_recurs_falls_on_no_one_contender(monkeypatch, contenders, phase):
+    calls, names = itertools.count(phase), "abcd"[:contenders]
+    monkeypatch.setattr(timing, "_warm_up", lambda call: 1.0)
+    monkeypatch.setattr(timing, "_time_call", lambda *_: (8 + (next(calls) % 4 == 0), True))
+    assert timing.compare(dict.fromkeys(names), 400) == dict.fromkeys(names, 8)
 
 
 def test_compare_drops_a_time_that_includes_the_host_unless_it_always_does(monkeypatch):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import logging
+import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -230,10 +231,12 @@ def _time(
 ) -> dict[_Name, float]:
     """Medians of interleaved runs, each from a cold L2 and queued before the GPU reaches it."""
     samples: dict[_Name, list[float]] = {name: [] for name in calls}
-    order = list(calls)
+    order, draws = list(calls), random.Random()
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         for _ in range(_ROUNDS):
+            # Every fourth run is slower, and a regular order can give them all to one rival.
+            draws.shuffle(order)
             for name in order:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 reset()
@@ -244,7 +247,6 @@ def _time(
                 end.record()
                 end.synchronize()
                 samples[name].append(start.elapsed_time(end) * 1e3)
-            order = order[1:] + order[:1]
             if sum(map(sum, samples.values())) > _TIME_LIMIT_MICROSECONDS:
                 break
     return {name: statistics.median(times) for name, times in samples.items()}
