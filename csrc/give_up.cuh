@@ -20,14 +20,14 @@ template <typename Text> TS_DEVICE void ts::give_up(Text message, const char*) {
     volatile char* box = ts_mailbox;
 #pragma unroll 1
     for (int i = 0; i < kLongest && message[i]; ++i) box[1 + i] = message[i];
-    __threadfence_system();
-    box[0] = 1;
+    asm volatile("st.release.sys.b8 [%0], 1;" ::"l"(box) : "memory");
   }
-  for (const int64_t start = nanoseconds(); nanoseconds() - start < kGraceNanoseconds;) pause();
+  pause_for(kGraceNanoseconds);
   // If ranks share a card and stop together, an assertion or a trap is often never reported to one
   // of them, which then waits for ever. A store to address 0 is.
   asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
-  for (;;) pause();
+  pause_for(100 * kGraceNanoseconds);
+  __trap();  // An endless loop instead would slow the code that never gets here.
 }
 
 #endif

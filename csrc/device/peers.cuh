@@ -76,5 +76,8 @@ TS_DEVICE int64_t nanoseconds() {
 
 // Leaves the issue slots and L2 to others between two polls.
 TS_DEVICE void pause() { asm volatile("nanosleep.u32 100;"); }
+TS_DEVICE void pause_for(int64_t span) {
+  for (const int64_t start = nanoseconds(); nanoseconds() - start < span;) pause();
+}
 
 }  // namespace ts
