@@ -44,6 +44,11 @@ def twice(x, w, bias):
     return whole.sum() + whole @ w.T + whole @ w
 
 
+def under_autocast(x, w, bias):
+    whole = torch.cat(gathered(x.float() * 1.001).chunk(2), 1)
+    return torch.ops.prims.convert_element_type(whole, w.dtype) @ w.T
+
+
 def back_along_tokens(x, w, bias):
     return scattered(torch.cat((x @ w.T).chunk(2, 1)))
 
@@ -53,6 +58,7 @@ def back_along_tokens(x, w, bias):
     ("function", "calls"),
     [
         (along_tokens, ["all_gather_gemm"]),
+        (under_autocast, ["all_gather_gemm"]),
         (twice, ["_all_gather_gemm", "gemm"]),
         (back_along_tokens, ["gemm_reduce_scatter"]),
     ],

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale.backend.fusion.nodes import add_call, can_precede, is_view, move_before
+from torch_tilescale.backend.fusion.nodes import (
+    CONVERT,
+    add_call,
+    can_precede,
+    is_view,
+    move_before,
+)
 from torch_tilescale.backend.matchers.gemm import NOT_FUSED
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.row_moves import RowMoves, data_users, hand_over_sizes
@@ -49,7 +55,25 @@ def _is_left(product: fx.Node, reason: str | None) -> bool:
     return bool(reason)
 
 
+def _cast_before_gathering(rows: fx.Node) -> None:
+    """Autocast narrows the gathered rows. Narrowing the shard gives the same values."""
+    cast = RowMoves.behind(rows).source
+    if cast.target != CONVERT or value(cast).element_size() != 2:
+        return
+    moves, graph = RowMoves.behind(cast.all_input_nodes[0]), cast.graph
+    start = _awaited(wait := moves.source, "all_gather_into_tensor")
+    if start is None or not moves.is_only_use:
+        return
+    with graph.inserting_before(start):
+        start.update_arg(0, add_call(graph, CONVERT, start.args[0], dtype := value(cast).dtype))
+    for node in (start, wait):
+        node.meta["val"] = value(node).to(dtype)
+    cast.replace_all_uses_with(moves.applied_to(wait, wait))
+    _erase_back(cast, wait)
+
+
 def _gather(product: Any) -> None:
+    _cast_before_gathering(product.args[-2])
     *bias, a, b = product.args
     moves, graph = RowMoves.behind(a), product.graph
     if (start := _awaited(wait := moves.source, "all_gather_into_tensor")) is None:

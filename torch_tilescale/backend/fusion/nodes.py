@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 # These keep every element's place in row-major order.
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-_CONVERT = torch.ops.prims.convert_element_type.default
+CONVERT = torch.ops.prims.convert_element_type.default
 _LIBRARY_CALLS = ("mm.", "convolution", "attention")
 # The gradients of these find the winning elements by `==`.
 _SELECTIONS = re.compile(r"\.(a?max|a?min|aminmax|\w*median|\w*_reduce)\.")
@@ -32,7 +32,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_pointwise(node: fx.Node) -> bool:
-    return node.target == _CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return node.target == CONVERT or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def is_opaque(node: fx.Node) -> bool:
@@ -94,7 +94,7 @@ def same_value(first: Any, second: Any) -> bool:
         return same_sizes(values[:1], values[1:])
     return first is second or (
         first.target == second.target
-        and (is_view(first) or first.target in (_CONVERT, aten.clone.default))
+        and (is_view(first) or first.target in (CONVERT, aten.clone.default))
         and first.kwargs == second.kwargs
         and same_value(first.args, second.args)
     )
