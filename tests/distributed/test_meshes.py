@@ -75,6 +75,24 @@ def test_a_mesh_tensor_is_one_shard(policy, shape):
     assert T.MeshTensor((100, 64), policy, (2, 4)).shape == shape
 
 
+def test_a_shard_of_a_run_time_size_must_be_declared_as_one():
+    M, S = T.dynamic("M, S")
+
+    def trace(rows, whole_rows):
+        @T.prim_func
+        def kernel(whole: T.Tensor((M, 128)), X: T.Tensor((rows, 64))):
+            annotate({X: INFO | {"global_shape": (whole_rows, 128)}})
+            with T.Kernel(1):
+                X[0, 0] = 1
+
+        return kernel.attrs
+
+    assert trace(T.ceildiv(M, 2), M) and trace(S, 2 * S)
+    for rows in (S, 32):
+        with pytest.raises(ValueError, match="a shard of"):
+            trace(rows, M)
+
+
 def _traced(body):
     @T.prim_func
     def kernel(X: T.Tensor((32, 64))):

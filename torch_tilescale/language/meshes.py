@@ -14,6 +14,7 @@ from torch_tilescale.language.operations import Operand, pair_of
 from torch_tilescale.language.peers import get_rank
 from torch_tilescale.language.shards import Shard, Sharding
 from torch_tilescale.language.values import Value, plain
+from torch_tilescale.language.views import are_equal
 from torch_tilescale.lowering.errors import ProgramError
 from torch_tilescale.lowering.ir.nodes import Region
 
@@ -165,8 +166,8 @@ class _Mesh:
             whole = dimensions(whole)
             _require(len(whole) == rank, f"{tile.name} has {rank} dimensions, unlike {whole}.")
             needed = sharding.shard_shape(whole)
-            pairs = zip(needed, tile.shape, strict=True)
-            fits = all(a == b for a, b in pairs if type(a) is type(b) is int)
+            # For any run-time sizes, since a call is checked against the declared shape alone.
+            fits = all(map(are_equal, needed, tile.shape))
             _require(fits, f"{tile.name} has shape {tile.shape}; a shard of {whole} has {needed}.")
         return _Record(tuple(block), me, sharding, whole)
 
