@@ -149,6 +149,21 @@ def test_the_root_chooses_the_config(two_ranks):
     assert (root[2], other[2]) == ([0, 0], [])
 
 
+def with_other_results():
+    ts.compile(scaling(), out_idx=dist.get_rank() or None, compile_once=True)
+
+
+def in_another_collective():
+    if dist.get_rank():
+        return dist.all_gather_object([None, None], (0, "a", "tuple", "too"))
+    return ts.compile(scaling(), compile_once=True)
+
+
+def test_ranks_that_are_out_of_step(two_ranks):
+    assert all("or its options do" in x.message for x in two_ranks.outcomes(with_other_results))
+    assert "rank 1 is in another collective" in two_ranks.outcomes(in_another_collective)[0].message
+
+
 def with_a_lost_root(hangs):
     group = dist.new_group(timeout=datetime.timedelta(seconds=3))
     stop = (lambda *_: time.sleep(6)) if hangs else (lambda *_: os._exit(1))

@@ -97,7 +97,9 @@ def compile(
     options = machine and machine.arch, specialize, candidates
     ranks.agree(
         f"program {procedure.name}",
-        lambda: repr([options, *((show(each), each.schedule) for each in programs)]),
+        lambda: repr(
+            [options, interface.results, *((show(each), each.schedule) for each in programs)]
+        ),
     )
 
     @functools.cache

@@ -16,6 +16,16 @@ from torch_tilescale.runtime.errors import ArgumentError, BuildError
 _Value = TypeVar("_Value")
 
 
+_RULE = "A jitted call that compiles on one rank must do so on all."
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """Tells our message from one that a rank sent in some other collective."""
+
+    message: object
+
+
 @dataclass(frozen=True)
 class _Failure:
     rank: int
@@ -119,9 +129,12 @@ class Ranks:
 
     def _gather(self, message: object) -> list[Any]:
         messages: list[Any] = [None] * self.group.size()
-        with _answered("a rank did not arrive"):
-            dist.all_gather_object(messages, message, self.group)
-        return messages
+        with _answered("a rank did not arrive", _RULE):
+            dist.all_gather_object(messages, _Arrival(message), self.group)
+        for rank, each in enumerate(messages):
+            if not isinstance(each, _Arrival):
+                raise ArgumentError(f"compile_once: rank {rank} is in another collective. {_RULE}")
+        return [each.message for each in messages]
 
     def _broadcast(self, message: object) -> Any:
         box = [message]
@@ -131,10 +144,9 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def _answered(problem: str) -> Iterator[None]:
+def _answered(problem: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise BuildError(
-            f"compile_once: {problem}. Its process ended, or the group's timeout passed."
-        ) from error
+        cause = "Its process ended, or the group's timeout passed."
+        raise BuildError(f"compile_once: {problem}. {cause} {advice}".rstrip()) from error
