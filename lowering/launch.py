@@ -92,7 +92,8 @@ class KernelSpec:
     `clustered_axes` pairs each extent of a T.ClusterKernel's grid with what must divide it.
     `lines` leads from `source` back to the tile program. A `dependent` kernel waits for the one
     before it by itself, so it may be started early. One that works with peers needs a group of
-    from `ranks[0]` to `ranks[1]`. `foreign` are the lines that import or call CUDA text.
+    from `ranks[0]` to `ranks[1]`, which agree on the `cell` of any sum. `foreign` are the lines
+    that import or call CUDA text.
     """
 
     name: str
@@ -112,6 +113,7 @@ class KernelSpec:
     dependent: bool = False
     ranks: tuple[int, int] | None = None
     foreign: tuple[Location, ...] = ()
+    cell: tuple[int, int] | None = None
 
     @property
     def peer_arguments(self) -> list[str]:

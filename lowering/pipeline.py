@@ -182,6 +182,7 @@ def emit(program: Program) -> KernelSpec:
         schedule=schedule,
         dependent=program.dependent_launch != "off",
         ranks=program.peers.ranks if program.peers else None,
+        cell=program.peers.cell if program.peers else None,
         clustered_axes=tuple(
             (_size(program, extent), blocks)
             for extent, blocks in zip(program.grid, program.cluster_dims, strict=False)

@@ -272,7 +272,7 @@ class Invoke(Stmt):
     """Each thread calls a function, and keeps any `result` in a register. A region among `args`
     stands for its address, through which the call may change the `written` buffers. An atomic with
     an `order` counts as reading and writing the `exposed` tensors, which it may be guarding. With
-    `system`, that order holds between GPUs too."""
+    `system`, that order holds between GPUs too, though it may be needed only `within_gpu`."""
 
     name: str
     args: tuple[Expr | Region | str, ...]
@@ -282,6 +282,7 @@ class Invoke(Stmt):
     order: Order = "relaxed"
     exposed: tuple[Buffer, ...] = ()
     system: bool = False
+    within_gpu: bool = False
 
     @property
     def addresses(self) -> list[Region]:

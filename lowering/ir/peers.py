@@ -88,6 +88,10 @@ class PeerUse:
     exchange: Exchange | None
     waits: bool
 
+    @property
+    def cell(self) -> tuple[int, int] | None:
+        return self.exchange.cell if isinstance(self.exchange, Sum) else None
+
     def fills(self, tensor: Buffer) -> bool:
         return self.exchange is not None and self.exchange.filled.name == tensor.name
 

@@ -69,6 +69,9 @@ def _grow(group: Group, device: torch.device, size: int, old: _Workspace | None)
             _workspaces.pop((group, device)).allocator.close()
         elif device.type == "cuda":
             torch.cuda.synchronize(device)
+    for key in [key for key in _workspaces if key[0].is_destroyed]:
+        if not _workspaces[key].in_a_graph:
+            _workspaces.pop(key).allocator._forget()
     allocator = Allocator(size, device, group)
     new = _workspaces[group, device] = _Workspace(
         allocator, tensor(size, torch.uint8, allocator=allocator)

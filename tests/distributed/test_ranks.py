@@ -28,6 +28,7 @@ import torch_tilescale.language as T
 from benchmarks import across_gpus
 from benchmarks.checks import count_calls
 from torch_tilescale import distributed
+from torch_tilescale.runtime import peers
 
 ops = torch.ops.tilescale
 FAULTED = "illegal memory access"
@@ -185,6 +186,8 @@ def meshes(device):
             assert_equal(shard, 2 * before)
     with pytest.raises(ts.ArgumentError, match="must be Shard or Replicate"):
         distributed.mesh_info(DTensor.from_local(whole, mesh, [Partial(), Replicate()]), (4, 8))
+    with pytest.raises(ts.ArgumentError, match="takes a DeviceMesh"):
+        distributed.mesh_shape((2, 2))
     allocator.close()
 
 
@@ -247,6 +250,11 @@ def the_benchmark():
 def unequal_heaps(device):
     with pytest.raises(ts.ArgumentError, match="must allocate alike"):
         ts.get_allocator(256 << dist.get_rank(), device)
+    allocator = ts.get_allocator(1024, device)
+    with pytest.raises(ts.ArgumentError, match="must be alike on all ranks"):
+        ts.tensor(64 + dist.get_rank(), "float32", allocator=allocator)
+    assert ts.tensor(256, "float32", allocator=allocator).nbytes == 1024, "that took no space"
+    allocator.close()
     return distributed.do_bench(lambda: time.sleep(0.01 * dist.get_rank()), 0, 2)
 
 
@@ -347,6 +355,38 @@ def disagreeing_call(device, name, theirs):
 def test_ranks_with_different_shapes_all_stop(two_ranks, name, theirs):
     for failure in two_ranks.outcomes(disagreeing_call, "cpu", name, theirs):
         assert "not making the same call" in failure.message
+
+
+def sums_by_other_cells():
+    @T.prim_func
+    def total(parts: T.Tensor((2, 16, 8)), out: T.Tensor((16, 8))):
+        with T.Kernel(2, 2) as (slot, i):
+            held = T.alloc_fragment((8, 8), "float32")
+            T.sum_from_peers(parts, out, (8 << dist.get_rank(), 8))
+            T.clear(held)
+            T.copy(held, parts[slot, i * 8, 0])
+
+    parts = ts.tensor((2, 16, 8), "float32", allocator=ts.get_allocator(1024, "cpu"))
+    ts.compile(total, out_idx=1)(parts)
+
+
+def test_ranks_that_sum_by_different_cells_all_stop(two_ranks):
+    for failure in two_ranks.outcomes(sums_by_other_cells):
+        assert "not making the same call" in failure.message
+
+
+def groups_that_come_and_go(device):
+    (a, w), counts = _operands(device, 72, 72, 40, 0), set()
+    for _ in range(3):
+        group = dist.new_group()
+        ops.all_gather_gemm(a[0], w[0].T, group.group_name).cpu()
+        counts.add(len(peers.open_heaps))
+        dist.destroy_process_group(group)
+    return len(counts)
+
+
+def test_a_destroyed_groups_workspace_is_freed(two_ranks, device):
+    assert two_ranks.run(groups_that_come_and_go, device) == [1, 1]
 
 
 @pytest.mark.gpu

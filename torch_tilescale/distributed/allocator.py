@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_tilescale import _torch_private
 from torch_tilescale.distributed import kernels
 from torch_tilescale.distributed.groups import Group, group_of, loopback
 from torch_tilescale.distributed.mapping import map_everywhere
@@ -42,6 +43,7 @@ class Allocator:
 
     def barrier(self) -> None:
         """Later work on the current stream sees all that any rank queued on its own before this."""
+        _torch_private.stop_dynamo(peers.NOT_IN_A_GRAPH)
         self._meet(0)
 
     def _meet(self, purpose: int) -> None:
@@ -52,8 +54,11 @@ class Allocator:
         """No kernel can reach a peer through this heap afterwards."""
         if self._heap in peers.open_heaps:
             self._settle()
-            peers.open_heaps.remove(self._heap)
-            self._views, self._state = [], ()
+            self._forget()
+
+    def _forget(self) -> None:
+        peers.open_heaps.remove(self._heap)
+        self._views, self._state = [], ()
 
     def _settle(self) -> None:
         if self.device.type == "cuda":
@@ -66,6 +71,11 @@ class Allocator:
 
     def _carve(self, shape: Sequence[int], dtype: torch.dtype) -> list[torch.Tensor]:
         self._require_open()
+        if len(set(asked := self._group.gathered((tuple(shape), dtype)))) > 1:
+            raise ArgumentError(
+                f"A symmetric tensor must be alike on all ranks, and they ask for {asked}. Give "
+                "uneven shards the largest one's shape."
+            )
         start, size = self._used, math.prod(shape) * dtype.itemsize
         if size > (left := max(_HEADER + self.size - start, 0)):
             raise ArgumentError(
@@ -73,12 +83,14 @@ class Allocator:
                 f"{left:,} of its {self.size:,} left."
             )
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
-        # A view would share its version with the whole heap, and autograd would see false writes.
-        place = start // dtype.itemsize, shape, torch.empty(shape, device="meta").stride()
-        return [
-            view.new_empty(0, dtype=dtype).set_(view.untyped_storage(), *place)
-            for view in self._views
-        ]
+        # With one storage for all, autograd would see false writes, Inductor would copy one of two
+        # written tensors, and saving one would save the heap.
+        layout = 0, shape, torch.empty(shape, device="meta").stride()
+        parts = (view.untyped_storage()[start : start + size] for view in self._views)
+        return [torch.empty(0, dtype=dtype, device=self.device).set_(p, *layout) for p in parts]
+
+
+_torch_private.hide_from_dynamo(Allocator.barrier)
 
 
 def device_of(device: Any) -> torch.device:
@@ -119,8 +131,8 @@ def tensor(
     allocator: Allocator | None = None,
     return_peers: bool | None = None,
 ) -> Any:
-    """An uninitialized tensor, symmetric if it has an `allocator`. Every rank must make the same
-    ones in the same order. With `return_peers`, a list of each rank's."""
+    """An uninitialized tensor, symmetric if it has an `allocator`. It is then collective: every
+    rank must make the same one. With `return_peers`, a list of each rank's."""
     sizes = (shape,) if isinstance(shape, int) else tuple(shape)
     kind = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if not isinstance(kind, torch.dtype) or not all(type(n) is int and n >= 0 for n in sizes):

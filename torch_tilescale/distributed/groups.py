@@ -21,6 +21,13 @@ class Group:
     size: int
     processes: Any = None
 
+    @property
+    def is_destroyed(self) -> bool:
+        try:
+            return self.processes is not None and group_named(self.name) is not self.processes
+        except RuntimeError:
+            return True
+
     def gathered(self, value: object) -> list[Any]:
         """Each rank's value. Collective."""
         values: list[Any] = [value] * self.size

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 def mesh_shape(mesh: "DeviceMesh") -> dict[str, int]:
     """For `T.mesh_tensor_functions`. The mesh's last dimension is "x", and one before it "y"."""
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(mesh, DeviceMesh):
+        raise ArgumentError(f"This takes a DeviceMesh, and got a {type(mesh).__name__}.")
     if mesh.ndim > 2:
         raise ArgumentError(f"The mesh has {mesh.ndim} dimensions; it can have one or two.")
     return {"x": mesh.shape[-1], "y": mesh.shape[0] if mesh.ndim == 2 else 1}

@@ -97,7 +97,9 @@ def atom_add(target: object, value: Scalar, scope: str = "gpu", sem: str = "rela
     return old
 
 
-def _wait(test: str, flag: Element, expected: Scalar, order: Order = "acquire") -> None:
+def _wait(
+    test: str, flag: Element, expected: Scalar, order: Order = "acquire", within_gpu: bool = False
+) -> None:
     buffer = flag.buffer
     if buffer.space != "global" or buffer.element_bytes < 4:
         raise mistake(
@@ -105,7 +107,8 @@ def _wait(test: str, flag: Element, expected: Scalar, order: Order = "acquire") 
             f"{buffer.dtype}."
         )
     args = region_of(flag), to_expr(expected, flag.dtype), peers.PATIENCE
-    invoke(Invoke(f"ts::wait_for<ts::Until::{test}>", args, "atomic", order=order, system=True))
+    name = f"ts::wait_for<ts::Until::{test}>"
+    invoke(Invoke(name, args, "atomic", order=order, system=True, within_gpu=within_gpu))
 
 
 def _waiter(test: str) -> Callable[..., None]:
@@ -119,9 +122,9 @@ def _waiter(test: str) -> Callable[..., None]:
     ) -> None:
         """Each thread that reaches this waits for rank `peer`'s element, within a time limit.
         It always acquires, from the whole system."""
-        _one_of("scope", scope, _SCOPES)
+        within_gpu = not _is_system(scope, peer)
         _one_of("semantics", semantics, (*_RELAXED, "acquire"))
-        _wait(test, _element(value, peer, "peer"), expected)
+        _wait(test, _element(value, peer, "peer"), expected, within_gpu=within_gpu)
 
     return wait
 
@@ -171,7 +174,7 @@ def arrive_barrier_gpu(barrier: object) -> None:
 
 
 def wait_barrier_gpu(barrier: object) -> None:
-    _for_the_block(1, lambda _: _wait("ge", _gpu_barrier(barrier), _OPEN))
+    _for_the_block(1, lambda _: _wait("ge", _gpu_barrier(barrier), _OPEN, within_gpu=True))
 
 
 def sync_barrier_gpu(barrier: object) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch_tilescale import _torch_private
 from torch_tilescale.language.procedure import Procedure
 from torch_tilescale.lowering.ir import scalar, walk
-from torch_tilescale.lowering.ir.nodes import Buffer
+from torch_tilescale.lowering.ir.nodes import Buffer, Invoke, Stmt
 from torch_tilescale.lowering.ir.peers import Exchange
 from torch_tilescale.lowering.launch import ScalarParam, TensorParam
 from torch_tilescale.lowering.sizes import evaluate, names_in
@@ -25,12 +25,14 @@ Completer = Callable[[Sequence[object]], list[Any]]
 
 class Interface:
     """`params` are the launches' own. A caller passes those at `inputs`, and gets those at
-    `results`. `sizing` are the places among the inputs of numbers that serve as sizes."""
+    `results`. `sizing` are the places among the inputs of numbers that serve as sizes.
+    `orders_ranks` is whether it signals another rank, or waits for one's signal."""
 
     def __init__(self, procedure: Procedure, out_idx: int | Sequence[int] | None) -> None:
         self.name, self._sources = procedure.name, procedure.made
         written = set().union(*(walk.writes(launch.body) for launch in procedure.launches))
-        statements = (stmt for launch in procedure.launches for stmt in walk.walk(launch.body))
+        statements = [stmt for launch in procedure.launches for stmt in walk.walk(launch.body)]
+        self.orders_ranks = any(map(_orders_ranks, statements))
         written |= {stmt.filled.name for stmt in statements if isinstance(stmt, Exchange)}
         written |= {source for name in written if (source := procedure.made.get(name))}
         self.params = tuple(_parameter(procedure, param, written) for param in procedure.params)
@@ -193,6 +195,12 @@ def default_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def _orders_ranks(stmt: Stmt) -> bool:
+    if not isinstance(stmt, Invoke):
+        return False
+    return stmt.system and stmt.order != "relaxed" and not stmt.within_gpu
 
 
 def _parameter(procedure: Procedure, param: Any, written: set[str]) -> TensorParam | ScalarParam:

@@ -97,6 +97,11 @@ class EagerForm(_Form):
             raise ArgumentError(
                 f"{name} was given a function that makes a kernel. Call it, and pass that kernel."
             )
+        if self._jitted._options.get("compile_once"):
+            raise ArgumentError(
+                f"{name} compiles when a graph calls it, and ranks may run different graphs, so it "
+                "takes no compile_once. One process on each host builds each kernel in any case."
+            )
         parameters = {n: p for n, p in eager.signature.parameters.items() if n not in self._config}
         values = {n: example.get(n, p.default) for n, p in parameters.items()}
         for each, value in values.items():

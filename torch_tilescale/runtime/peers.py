@@ -13,6 +13,11 @@ from torch_tilescale.lowering.launch import KernelSpec, TensorParam
 from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
 
+NOT_IN_A_GRAPH = (
+    "A signal, wait or barrier between ranks cannot be in a graph, which would move the accesses "
+    "to other tensors across it."
+)
+
 _TIMEOUT = "TILESCALE_PEER_TIMEOUT"
 # NCCL's limit. A late rank may be compiling, or saving a checkpoint.
 _DEFAULT_SECONDS = 600.0
@@ -80,7 +85,7 @@ def with_peers(
     places = {p.name: i for i, p in enumerate(spec.params) if isinstance(p, TensorParam)}
     remote = [name.removeprefix(names.TABLE) for name in wanted if name.startswith(names.TABLE)]
     exchanges = [
-        (name, kind, zlib.crc32(f"{kind} {layouts[name].dtype} {layouts[name].shape}".encode()))
+        (name, kind, _digest(kind, layouts[name].dtype, layouts[name].shape, spec.cell))
         for name, kind in exchanged(spec).items()
     ]
 
@@ -92,7 +97,8 @@ def with_peers(
             if (heap := heaps.get(name)) is None:
                 raise ArgumentError(
                     f"{spec.name}: {name} is not symmetric, and the kernel reaches it on other "
-                    "ranks. It must come from an allocator that is still open, and not be empty."
+                    "ranks. It must come from an allocator that is still open, and not be empty. "
+                    "Tuning and torch.compile can pass a kernel other tensors than the caller's."
                 )
             values[names.TABLE + name] = heap.table
         for name, kind, digest in exchanges:
@@ -107,6 +113,10 @@ def with_peers(
         launch((*words, *(values[name] for name in wanted)))
 
     return run
+
+
+def _digest(*facts: object) -> int:
+    return zlib.crc32(" ".join(map(str, facts)).encode())
 
 
 def _place(spec: KernelSpec, heaps: Mapping[str, Heap], usual: Heap | None) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.jit import Jitted, jit
 from torch_tilescale.runtime.kernel import Kernel
 from torch_tilescale.runtime.op_forms import EagerForm, KernelForm
+from torch_tilescale.runtime.peers import NOT_IN_A_GRAPH
 
 _Function = Callable[..., Any]
 
@@ -57,6 +58,8 @@ def custom_op(
 
         def fake(*args: Any) -> Any:
             interface, values = form.outline(args)
+            if interface.orders_ranks:  # At this error, Dynamo breaks the graph.
+                raise NotImplementedError(f"{name}: {NOT_IN_A_GRAPH}")
             return _as_torch_returns(interface.fake_results(values))
 
         _torch_private.hide_from_dynamo(run)
