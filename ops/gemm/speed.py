@@ -45,6 +45,10 @@ class Rates:
     # What a line counts for if it lies outside the tensor, or comes in narrow boxes.
     zero_line: float = 5.07
     narrow_line: float = 1.17
+    # What lines take besides on a full GPU, if a tensor's rows start on multiples of only 16, 32 or
+    # 64 bytes, and the share of that which multicast leaves.
+    straddling: tuple[float, float, float] = (0.444, 0.152, 0.103)
+    straddling_shared: float = 0.21
     # The loop's loss to an epilogue's inputs, which shorten the ring. Multicast makes up for it.
     shallow_ring: float = 0.0512
     between_tiles: float = 0.171
@@ -123,10 +127,26 @@ def _loop(problem: Problem, design: Design, busy: Any, drifted: Any, rates: Rate
     of_b = of_b * (rates.narrow_line if tile.n % LINE and not variant.transpose_b else 1)
     for_lines = rates.lines + busy * (rates.crowded_lines + drifted * rates.drifted_lines)
     loading = (of_a + products(variant) * of_b) / _LINES * for_lines
+    loading = loading + busy * _for_straddling(problem, design, rates)
     step = _norm(multiplying, loading + rates.least_step * LINE / tile.k, _IN_A_STEP)
     if fetched_bytes(variant) and not design.multicast:
         step = step * (1 + rates.shallow_ring / max(ring_depth(variant, design) - 2, 1))
     return np.ceil(problem.k / (tile.k * tile.splits)) * (tile.k / LINE) * step
+
+
+def _for_straddling(problem: Problem, design: Design, rates: Rates) -> Any:
+    """What a step's loads lose when the operands' rows do not start on cache lines."""
+    variant, tile = problem.variant, design.tile
+    of_a = tile.m * _straddling(problem.m if variant.transpose_a else problem.k, rates)
+    of_b = tile.n * _straddling(problem.k if variant.transpose_b else problem.n, rates)
+    shared = rates.straddling_shared if design.multicast else 1
+    return (of_a + products(variant) * of_b * shared) / _LINES
+
+
+def _straddling(row_length: Any, rates: Rates) -> Any:
+    """For a dense operand. One that TMA cannot read is copied to rows of whole cache lines."""
+    offsets = [row_length % (2 * step) == step for step in (LINE // 8, LINE // 4, LINE // 2)]
+    return sum(is_off * extra for is_off, extra in zip(offsets, rates.straddling, strict=True))
 
 
 def _epilogue(variant: AnyVariant, tile: Tile, rates: Rates) -> float:

@@ -104,6 +104,20 @@ def test_a_long_k_leaves_an_activation_exposed_on_the_largest_tile():
     assert menu.design_of(Problem(ACTIVATED, 1, 16384, 3072, 768)).teams == 2
 
 
+@pytest.mark.parametrize(
+    ("transpose_b", "n", "k", "shares"),
+    [
+        (False, 12288, 768, False),
+        (False, 12296, 768, True),
+        (True, 12296, 768, False),
+        (True, 12288, 776, True),
+    ],
+)
+def test_weights_whose_rows_straddle_cache_lines_are_multicast(transpose_b, n, k, shares):
+    variant = Variant("bfloat16", False, transpose_b, "none", True)
+    assert menu.design_of(Problem(variant, 1, 8192, n, k)).multicast == shares
+
+
 def test_an_array_of_sizes_gives_each_ones_estimate():
     counts, design = [1, 100, 5000], Design(Tile(128, 192), teams=2)
     together = speed.microseconds(Problem(RESIDUAL, 2, np.array(counts), 1600, 640), design)
