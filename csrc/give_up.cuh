@@ -27,7 +27,7 @@ template <typename Text> TS_DEVICE void ts::give_up(Text message, const char*) {
   // of them, which then waits for ever. A store to address 0 is.
   asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ull) : "memory");
   pause_for(100 * kGraceNanoseconds);
-  __trap();  // An endless loop instead would slow the code that never gets here.
+  __trap();  // With an endless loop here and a full fence above, kernels that never stop were slower.
 }
 
 #endif
