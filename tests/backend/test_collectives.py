@@ -12,6 +12,7 @@ from torch_tilescale.backend.policy import Policy
 from torch_tilescale.distributed import loopback
 
 GROUP, collectives = loopback(2), torch.ops._c10d_functional
+narrowed = torch.ops.prims.convert_element_type
 
 
 def gathered(x):
@@ -46,7 +47,17 @@ def twice(x, w, bias):
 
 def under_autocast(x, w, bias):
     whole = torch.cat(gathered(x.float() * 1.001).chunk(2), 1)
-    return torch.ops.prims.convert_element_type(whole, w.dtype) @ w.T
+    return narrowed(whole, w.dtype) @ w.T
+
+
+def twice_under_autocast(x, w, bias):
+    whole = gathered(x.float() * 1.001)
+    return narrowed(whole, w.dtype) @ w.T + narrowed(whole, w.dtype) @ w
+
+
+def viewed_after_its_cast(x, w, bias):
+    whole = narrowed(gathered(x.float()).permute(1, 0, 2).contiguous(), w.dtype)
+    return (whole @ w).flatten() + whole.view(-1)
 
 
 def back_along_tokens(x, w, bias):
@@ -59,6 +70,8 @@ def back_along_tokens(x, w, bias):
     [
         (along_tokens, ["all_gather_gemm"]),
         (under_autocast, ["all_gather_gemm"]),
+        (twice_under_autocast, ["_all_gather_gemm", "gemm"]),
+        (viewed_after_its_cast, ["_all_gather_gemm"]),
         (twice, ["_all_gather_gemm", "gemm"]),
         (back_along_tokens, ["gemm_reduce_scatter"]),
     ],
@@ -80,6 +93,8 @@ def test_what_is_overlapped(monkeypatch, function, calls, mode):
         (lambda x, w, bias: (y := gathered(x)[0]).T @ y, None),
         (lambda x, w, bias: (y := gathered(w)) @ y.T, "its weights are made after"),
         (lambda x, w, bias: scattered(torch.cat((x @ w).chunk(2, 2))), None),
+        (lambda x, w, bias: narrowed(gathered(x.char()), w.dtype) @ w, None),
+        (lambda x, w, bias: narrowed(y := gathered(x.float()), w.dtype) @ w + y, None),
     ],
 )
 def test_what_is_left(caplog, function, reason):

@@ -15,11 +15,12 @@ from torch_tilescale.backend.fusion.nodes import (
     can_precede,
     is_view,
     move_before,
+    readers,
 )
 from torch_tilescale.backend.matchers.gemm import NOT_FUSED
 from torch_tilescale.backend.policy import Policy
-from torch_tilescale.backend.row_moves import RowMoves, data_users, hand_over_sizes
-from torch_tilescale.backend.values import value
+from torch_tilescale.backend.row_moves import RowMoves, data_users, hand_over_sizes, moves_after
+from torch_tilescale.backend.values import same_sizes, value
 from torch_tilescale.ops.collective import shapes
 from torch_tilescale.ops.library import why_refused
 
@@ -56,20 +57,40 @@ def _is_left(product: fx.Node, reason: str | None) -> bool:
 
 
 def _cast_before_gathering(rows: fx.Node) -> None:
-    """Autocast narrows the gathered rows. Narrowing the shard gives the same values."""
+    """Autocast narrows the gathered rows, once for each product. If nothing reads them as they
+    came, narrowing the shard gives the same values."""
     cast = RowMoves.behind(rows).source
-    if cast.target != CONVERT or value(cast).element_size() != 2:
+    if cast.target != CONVERT:
         return
-    moves, graph = RowMoves.behind(cast.all_input_nodes[0]), cast.graph
-    start = _awaited(wait := moves.source, "all_gather_into_tensor")
-    if start is None or not moves.is_only_use:
+    wait, dtype = RowMoves.behind(cast.all_input_nodes[0]).source, value(cast).dtype
+    start = _awaited(wait, "all_gather_into_tensor")
+    if start is None or not dtype.itemsize == 2 < value(wait).dtype.itemsize:
         return
-    with graph.inserting_before(start):
-        start.update_arg(0, add_call(graph, CONVERT, start.args[0], dtype := value(cast).dtype))
+    moves, ends = moves_after(wait)
+    if not all(_only_narrows(end, dtype) for end in ends):
+        return
+    if len(ends) > 1 and any(user.op == "output" for end in ends for user in readers(end)):
+        return  # Results that were apart would share their memory.
+    with start.graph.inserting_before(start):
+        start.update_arg(0, add_call(start.graph, CONVERT, start.args[0], dtype))
     for node in (start, wait):
         node.meta["val"] = value(node).to(dtype)
-    cast.replace_all_uses_with(moves.applied_to(wait, wait))
-    _erase_back(cast, wait)
+    for node in moves:
+        _evaluate_again(node)
+    for end in ends:
+        end.replace_all_uses_with(end.all_input_nodes[0])
+        end.graph.erase_node(end)
+
+
+def _evaluate_again(node: Any) -> None:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    node.meta["val"] = node.target(*args, **kwargs)
+
+
+def _only_narrows(node: fx.Node, dtype: torch.dtype) -> bool:
+    if node.target != CONVERT or value(node).dtype != dtype:
+        return False
+    return same_sizes(value(node).stride(), value(node.all_input_nodes[0]).stride())
 
 
 def _gather(product: Any) -> None:

@@ -46,6 +46,19 @@ class RowMoves:
         return rows
 
 
+def moves_after(source: fx.Node) -> tuple[list[fx.Node], set[fx.Node]]:
+    """The nodes that only move the source's rows, in order, and the others that read those."""
+    moves, ends, pending = set[fx.Node](), set[fx.Node](), data_users(source)
+    while pending:
+        node = pending.pop()
+        if not (node.target in _SPLITS or _is_part(node) or _moved_from(node)):
+            ends.add(node)
+        elif node not in moves:
+            moves.add(node)
+            pending += data_users(node)
+    return sorted(moves), ends
+
+
 def data_users(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if user.target != aten.sym_size.int]
 
