@@ -78,16 +78,17 @@ def test_a_mesh_tensor_is_one_shard(policy, shape):
 def test_a_shard_of_a_run_time_size_must_be_declared_as_one():
     M, S = T.dynamic("M, S")
 
-    def trace(rows, whole_rows):
+    def trace(rows, whole_rows, columns=64, **info):
         @T.prim_func
-        def kernel(whole: T.Tensor((M, 128)), X: T.Tensor((rows, 64))):
-            annotate({X: INFO | {"global_shape": (whole_rows, 128)}})
+        def kernel(whole: T.Tensor((M, 128)), X: T.Tensor((rows, columns))):
+            annotate({X: INFO | {"global_shape": (whole_rows, 128), **info}})
             with T.Kernel(1):
                 X[0, 0] = 1
 
         return kernel.attrs
 
     assert trace(T.ceildiv(M, 2), M) and trace(S, 2 * S)
+    assert trace(T.ceildiv(M, 4), M, 128, sharding={"x": 0, "y": 0})
     for rows in (S, 32):
         with pytest.raises(ValueError, match="a shard of"):
             trace(rows, M)

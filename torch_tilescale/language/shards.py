@@ -29,10 +29,11 @@ class Sharding:
 
     def shard_shape(self, shape: Sequence[Any]) -> tuple[Any, ...]:
         """The largest shard's."""
-        sizes = list(shape)
+        parts = [1] * len(shape)
         for axis, dim in self.splits:
-            sizes[dim] = maths.ceildiv(sizes[dim], self.parts(axis))
-        return tuple(sizes)
+            parts[dim] *= self.parts(axis)
+        pairs = zip(shape, parts, strict=True)
+        return tuple(size if count == 1 else maths.ceildiv(size, count) for size, count in pairs)
 
 
 @dataclass(frozen=True)
