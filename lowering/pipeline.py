@@ -46,6 +46,7 @@ from torch_tilescale.lowering.passes.select import select_instructions
 from torch_tilescale.lowering.passes.signals import (
     expand_multicasts,
     expose_buffers,
+    note_read_only,
     settle_async_loads,
 )
 from torch_tilescale.lowering.passes.slices import unslice_fragments
@@ -94,6 +95,7 @@ ANALYSES: tuple[Pass, ...] = (
     settle_async_loads,  # TMA can run each load that signals a barrier
     expand_multicasts,  # a load for several blocks is a meeting, then TMA or remote copies
     check_clusters,  # the blocks of a cluster reach its barrier and its reductions together
+    note_read_only,  # the tensors that the program never writes are known
     expose_to_peers,  # no load runs ahead of a wait for a peer
     expose_buffers,  # the program's own synchronization lists what it may be guarding
     group_rare_work,  # what changes nothing unless a flag is set is one operation, with that flag
@@ -200,11 +202,12 @@ def _parameter(program: Program, param: Buffer | Var) -> TensorParam | ScalarPar
     if not isinstance(param, Buffer):
         return ScalarParam(param.name, scalar.dtype_of(param))
     is_filled = program.peers is not None and program.peers.fills(param)
+    written = {*program.verified.outline.root.writes} - program.read_only
     return TensorParam(
         param.name,
         param.dtype,
         shape=tuple(_size(program, extent) for extent in param.shape),
         strides=tuple(_size(program, stride) for stride in param.strides),
         aligned=(is_filled or param.name in program.copied) and is_aligned(program, param),
-        written=is_filled or param.name in {*program.verified.outline.root.writes, MARKS},
+        written=is_filled or param.name in {*written, MARKS},
     )

@@ -483,6 +483,7 @@ class Program:
     schedule: WSSchedule | None = None
     schedule_where: Location | None = None
     by_hand: bool = False
+    read_only: frozenset[str] = frozenset()
     peers: "PeerUse | None" = None
     unaligned: frozenset[str] = frozenset()
     copied: frozenset[str] = frozenset()

@@ -86,6 +86,12 @@ def settle_async_loads(program: Program) -> Program:
     return replace(program, body=tuple(settled(program.body, False)))
 
 
+def note_read_only(program: Program) -> Program:
+    """Before synchronization comes to count as writing what it guards."""
+    names = frozenset(param.name for param in program.params)
+    return replace(program, read_only=names - walk.writes(program.body))
+
+
 def expose_buffers(program: Program) -> Program:
     """Every signalling statement comes to read and write all that it might be guarding: barriers,
     tiles that are filled from outside, and tensors that the blocks might pass between them."""

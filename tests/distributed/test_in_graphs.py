@@ -7,6 +7,7 @@ import torch
 from distributed import peer_programs as programs
 from language.harness import assert_equal, integers
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_tilescale as ts
 import torch_tilescale.language as T
@@ -85,6 +86,7 @@ def test_a_graph_ends_at_an_op_that_orders_the_ranks(allocator, name):
 
     op, flags = ts.custom_op(f"peer_tests::{name}")(kernel), _zeros(allocator, 3, "int32")
     assert _graphs_around(op, flags) == graphs and flags[2] == 7
+    assert op(flags.to("meta")) is None
     if graphs > 1:
         with pytest.raises(torch._dynamo.exc.Unsupported, match="cannot be in a graph"):
             torch.compile(lambda flags: op(flags), backend="eager", fullgraph=True)(flags)
@@ -97,7 +99,34 @@ def test_a_graph_ends_at_the_hosts_barrier_and_signals(allocator):
         lambda flag: distributed.wait_eq(flag, 0),
     ):
         torch.compiler.reset()
-        assert _graphs_around(action, _zeros(allocator, 1, "int32")) == 2
+        flag = _zeros(allocator, 1, "int32")
+        assert _graphs_around(action, flag) == 2
+        for mode in ("real", "fake"):
+            with pytest.raises(ts.ArgumentError, match="cannot be in a graph"):
+                make_fx(action, tracing_mode=mode)(flag)
+
+
+def test_export_does_not_drop_a_barrier(allocator):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            allocator.barrier()
+            return x + 1
+
+    with pytest.raises(ts.ArgumentError, match="cannot be in a graph"):
+        torch.export.export(Model(), (torch.ones(4),))
+
+
+def test_a_loopbacks_peers_are_known_to_be_aliases(allocator):
+    own, peers = ts.tensor(4, "float32", allocator=allocator, return_peers=True)
+    compiled = torch.compile(lambda a, b: (a.add_(1), b * 2)[1], backend="aot_eager")
+    assert compiled(own.zero_(), peers).tolist() == [2] * 4
+
+
+def test_a_wait_does_not_count_as_a_write(allocator):
+    flag = _zeros(allocator, 1, "int32").fill_(1)
+    before = flag._version
+    ts.compile(programs.waiter())(flag, 1)
+    assert flag._version == before
 
 
 def test_an_op_that_compiles_at_its_calls_takes_no_compile_once():

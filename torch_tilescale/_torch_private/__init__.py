@@ -26,6 +26,7 @@ from torch_tilescale._torch_private.tracing import (
     is_expected,
     is_known,
     is_plain_fake,
+    is_tracing,
 )
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "is_expected",
     "is_known",
     "is_plain_fake",
+    "is_tracing",
     "only_backend_remains",
     "pause_gpu",
     "raw_stream_getter",

@@ -10,6 +10,12 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
+def is_tracing() -> bool:
+    """Whether a tracer other than Dynamo is running this code, such as export or AOTAutograd."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
 def is_plain_fake(tensor: torch.Tensor) -> bool:
     """False where it stands for a subclass, or for a tensor inside a `torch.func` transform."""
     from torch._subclasses.fake_tensor import FakeTensor

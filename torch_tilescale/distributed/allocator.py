@@ -43,7 +43,7 @@ class Allocator:
 
     def barrier(self) -> None:
         """Later work on the current stream sees all that any rank queued on its own before this."""
-        _torch_private.stop_dynamo(peers.NOT_IN_A_GRAPH)
+        peers.stay_out_of_graphs()
         self._meet(0)
 
     def _meet(self, purpose: int) -> None:
@@ -86,8 +86,11 @@ class Allocator:
         # With one storage for all, autograd would see false writes, Inductor would copy one of two
         # written tensors, and saving one would save the heap.
         layout = 0, shape, torch.empty(shape, device="meta").stride()
-        parts = (view.untyped_storage()[start : start + size] for view in self._views)
-        return [torch.empty(0, dtype=dtype, device=self.device).set_(p, *layout) for p in parts]
+        parts = {v.data_ptr(): v.untyped_storage()[start : start + size] for v in self._views}
+        return [  # A loopback's ranks share their part, so that torch knows them for aliases.
+            view.new_empty(0, dtype=dtype).set_(parts[view.data_ptr()], *layout)
+            for view in self._views
+        ]
 
 
 _torch_private.hide_from_dynamo(Allocator.barrier)

@@ -13,7 +13,7 @@ from torch_tilescale.runtime.binding import Layout
 from torch_tilescale.runtime.errors import ArgumentError
 from torch_tilescale.runtime.executable import Executable, dtype_name
 from torch_tilescale.runtime.family import Family
-from torch_tilescale.runtime.peers import NOT_IN_A_GRAPH
+from torch_tilescale.runtime.peers import stay_out_of_graphs
 from torch_tilescale.runtime.targets import machine_of
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def meet(state: Sequence[torch.Tensor], purpose: int) -> None:
 
 
 def _on_flag(name: str, flag: torch.Tensor, value: int, stream: torch.cuda.Stream | None) -> None:
-    _torch_private.stop_dynamo(NOT_IN_A_GRAPH)
+    stay_out_of_graphs()
     if not isinstance(flag, torch.Tensor) or flag.numel() != 1 or flag.dtype not in _FLAG_TYPES:
         raise ArgumentError(f"{name}: the signal must be a tensor of one integer of 32 or 64 bits.")
     with contextlib.nullcontext() if stream is None else stream:

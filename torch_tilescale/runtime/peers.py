@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from torch_tilescale import _torch_private
 from torch_tilescale.lowering import peer_arguments as names
 from torch_tilescale.lowering.launch import KernelSpec, TensorParam
 from torch_tilescale.runtime.binding import Layout
@@ -15,7 +16,8 @@ from torch_tilescale.runtime.errors import ArgumentError
 
 NOT_IN_A_GRAPH = (
     "A signal, wait or barrier between ranks cannot be in a graph, which would move the accesses "
-    "to other tensors across it."
+    "to other tensors across it. In a backward pass, call it from a torch.autograd.Function. If a "
+    "wait is for this GPU's own signal, give it scope='gpu'."
 )
 
 _TIMEOUT = "TILESCALE_PEER_TIMEOUT"
@@ -47,6 +49,13 @@ open_heaps: list[Heap] = []
 
 def heap_at(address: int) -> Heap | None:
     return next((heap for heap in open_heaps if heap.holds(address)), None)
+
+
+def stay_out_of_graphs() -> None:
+    """Dynamo can end its graph here. Any other tracer would leave the caller's launch out."""
+    _torch_private.stop_dynamo(NOT_IN_A_GRAPH)
+    if _torch_private.is_tracing():
+        raise ArgumentError(NOT_IN_A_GRAPH)
 
 
 def exchanged(spec: KernelSpec) -> dict[str, str]:

@@ -58,7 +58,8 @@ def custom_op(
 
         def fake(*args: Any) -> Any:
             interface, values = form.outline(args)
-            if interface.orders_ranks:  # At this error, Dynamo breaks the graph.
+            if interface.orders_ranks and _torch_private.is_tracing():
+                # At this kind of error, Dynamo breaks the graph.
                 raise NotImplementedError(f"{name}: {NOT_IN_A_GRAPH}")
             return _as_torch_returns(interface.fake_results(values))
 
