@@ -47,13 +47,11 @@ def fp8(scaling: str, fast: bool, m: int, n: int, k: int, device: str = "cuda") 
         operand, (m, n), *zip(*blocks[scaling], strict=True)
     )
     args = a, b.T, of_a.T.contiguous().T, of_b.T
-
-    def theirs() -> Tensor:
-        return torch._scaled_mm(*args, out_dtype=torch.bfloat16, use_fast_accum=fast)
-
-    # Over a long K, the hardware's fast sums stray from exact ones by more than the tolerance.
-    expected = theirs().float() if fast else exact_a @ exact_b.T
-    return lambda: ops.scaled_gemm(*args, fast_accum=fast), theirs, expected
+    return (
+        lambda: ops.scaled_gemm(*args, fast_accum=fast),
+        lambda: torch._scaled_mm(*args, out_dtype=torch.bfloat16, use_fast_accum=fast),
+        exact_a @ exact_b.T,
+    )
 
 
 def tf32(layout: str, m: int, n: int, k: int, device: str = "cuda") -> Setup:
