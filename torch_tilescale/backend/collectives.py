@@ -20,7 +20,7 @@ from torch_tilescale.backend.fusion.nodes import (
 from torch_tilescale.backend.matchers.gemm import NOT_FUSED
 from torch_tilescale.backend.policy import Policy
 from torch_tilescale.backend.row_moves import RowMoves, data_users, hand_over_sizes, moves_after
-from torch_tilescale.backend.values import same_sizes, value
+from torch_tilescale.backend.values import evaluate, same_sizes, value
 from torch_tilescale.ops.collective import shapes
 from torch_tilescale.ops.library import why_refused
 
@@ -76,15 +76,10 @@ def _cast_before_gathering(rows: fx.Node) -> None:
     for node in (start, wait):
         node.meta["val"] = value(node).to(dtype)
     for node in moves:
-        _evaluate_again(node)
+        evaluate(node)
     for end in ends:
         end.replace_all_uses_with(end.all_input_nodes[0])
         end.graph.erase_node(end)
-
-
-def _evaluate_again(node: Any) -> None:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-    node.meta["val"] = node.target(*args, **kwargs)
 
 
 def _only_narrows(node: fx.Node, dtype: torch.dtype) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_tilescale._torch_private import inductor
+from torch_tilescale.backend.values import evaluate
 
 _FIRST_GRADIENT = 2
 
@@ -27,4 +28,4 @@ def drop_unread_gradients(graph: fx.Graph) -> None:
         if kept != list(wanted):
             call.args = (*given, flow if any(kept) else None, kept)
             inductor.free_strides(call)
-            call.meta["val"] = target(*fx.map_arg(call.args, lambda node: node.meta["val"]))
+            evaluate(call)

@@ -24,6 +24,12 @@ def value(node: fx.node.Argument) -> torch.Tensor:
     return result
 
 
+def evaluate(call: Any) -> None:
+    """Gives a new or changed call in an ATen graph its fake value, from its arguments'."""
+    args, kwargs = fx.map_arg((call.args, call.kwargs), value)
+    call.meta["val"] = call.target(*args, **kwargs)
+
+
 def lift_value(arg: Any) -> Any:
     """The `Lift` that only finds shapes and dtypes."""
     found = value(arg) if isinstance(arg, fx.Node) else arg

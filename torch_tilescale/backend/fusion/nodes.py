@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tilescale.backend.values import same_sizes
+from torch_tilescale.backend.values import evaluate, same_sizes
 
 aten = torch.ops.aten
 
@@ -127,8 +127,7 @@ def _late_ancestors(node: fx.Node, anchor: fx.Node) -> set[fx.Node] | None:
 def add_call(graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
     """A new node at the graph's insertion point, with its fake value."""
     node = graph.call_function(target, args)
-    values: Any = fx.map_arg(args, lambda arg: arg.meta["val"])
-    node.meta["val"] = target(*values)
+    evaluate(node)
     return node
 
 
